@@ -1,0 +1,130 @@
+"""A frozen, pretrained vision transformer as a map of patch features, and a segmenter built on it."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from oddlens.errors import InputError, ModelError, first_line
+from oddlens.evidence import Evidence
+from oddlens.parts import Part
+
+DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+
+
+def _create_vit(name: str, pretrained: bool) -> Any:
+    import timm
+    from huggingface_hub import try_to_load_from_cache
+    from timm.models import VisionTransformer, get_pretrained_cfg
+
+    # Only timm's own names: a saved file must not be able to point at any repository or path.
+    config = get_pretrained_cfg(name) if ":" not in name and name in timm.list_pretrained() else None
+    if config is None:
+        raise ModelError(f"Unknown backbone {name!r}: give a timm name with its tag, such as {DINOV2_SMALL}.")
+    # Once the weights are cached, nothing asks the network.
+    cached = try_to_load_from_cache(config.hf_hub_id, "model.safetensors") if config.hf_hub_id else None
+    overlay = {"file": cached, "custom_load": False} if isinstance(cached, str) else None
+    try:
+        vit = timm.create_model(name, pretrained=pretrained, pretrained_cfg_overlay=overlay, num_classes=0)
+    except (OSError, RuntimeError) as error:
+        raise ModelError(
+            f"Cannot fetch the backbone {config.hf_hub_id} from Hugging Face ({first_line(error)[:80]}): "
+            "go online for the first use, or copy ~/.cache/huggingface from a machine that has it."
+        ) from error
+    if type(vit) is not VisionTransformer:
+        raise ModelError(f"{name} is not a plain vision transformer: use one such as {DINOV2_SMALL}.")
+    return vit
+
+
+class _HeadByHeadAttention(nn.Module):
+    """timm's attention. In bfloat16 on a CPU, plain products head by head take 40% of the fused kernel's time."""
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, tokens: Tensor, **masks: Any) -> Tensor:
+        if not torch.is_autocast_enabled("cpu"):
+            return self.attention(tokens, **masks)
+        layer = self.attention
+        query, key, value = layer.qkv(tokens).unflatten(-1, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key = layer.q_norm(query) * layer.scale, layer.k_norm(key)
+        frames = [
+            torch.cat([(q @ k.T).softmax(-1) @ v for q, k, v in zip(*frame, strict=True)], -1)
+            for frame in zip(query, key, value, strict=True)
+        ]
+        return layer.proj(layer.norm(torch.stack(frames)))
+
+
+def _fast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else None
+
+
+class Backbone(Part):
+    """`[B,3,H,W]` to the last block's normed patch tokens, `[B,width,H/stride,W/stride]` in float32.
+
+    The products run in 16 bits where the hardware is faster so. Set `exact` to keep float32, as an export does.
+    """
+
+    def __init__(self, name: str = DINOV2_SMALL, pretrained: bool = True) -> None:
+        super().__init__()
+        self.pretrained = pretrained
+        self.exact = False
+        self.vit = _create_vit(name, pretrained).requires_grad_(False)
+        for block in self.vit.blocks:
+            block.attn = _HeadByHeadAttention(block.attn)
+        self.stride: int = self.vit.patch_embed.patch_size[0]
+        self.width: int = self.vit.embed_dim
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        exporting = torch.compiler.is_exporting()
+        if not exporting and any(side % self.stride for side in inputs.shape[2:]):
+            raise InputError(f"An input of {tuple(inputs.shape[2:])} does not fit: use multiples of {self.stride}.")
+        dtype = None if self.exact or exporting else _fast_dtype(inputs.device)
+        patches = self.vit.patch_embed.proj(inputs).float()
+        tokens = self._with_positions(patches)
+        if dtype is None:
+            tokens = self.vit.blocks(tokens)
+        else:
+            with torch.autocast(inputs.device.type, dtype):
+                tokens = self.vit.blocks(tokens)
+        tokens = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).float()
+        return tokens.mT.unflatten(2, patches.shape[2:])
+
+    def evidence(self, inputs: Tensor) -> Evidence:
+        features = self(inputs)
+        return Evidence(features, features[:, :0])
+
+    def _with_positions(self, patches: Tensor) -> Tensor:
+        """timm's token layout. Its own resizing of the positions is antialiased, which ONNX cannot repeat."""
+        vit = self.vit
+        placed = 0 if vit.no_embed_class else vit.num_prefix_tokens
+        positions = vit.pos_embed[:, placed:].mT.unflatten(2, vit.patch_embed.grid_size)
+        patches = patches + F.interpolate(positions, patches.shape[2:], mode="bicubic")
+        prefix = torch.cat([token for token in (vit.cls_token, vit.reg_token) if token is not None], 1)
+        prefix = prefix + vit.pos_embed[:, :placed] if placed else prefix
+        return vit.norm_pre(torch.cat([prefix.expand(patches.shape[0], -1, -1), patches.flatten(2).mT], 1))
+
+
+class BackboneSegmenter(Part):
+    """A small trained head on a frozen backbone. Its logits are on the patch grid; its features are the backbone's."""
+
+    def __init__(self, backbone: Backbone, classes: int, hidden: int = 256) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.stride = backbone.stride
+        self.head = nn.Sequential(nn.Conv2d(backbone.width, hidden, 1), nn.GELU(), nn.Conv2d(hidden, classes, 1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.evidence(inputs).logits
+
+    def evidence(self, inputs: Tensor) -> Evidence:
+        features = self.backbone(inputs)
+        return Evidence(features, self.head(features))
