@@ -43,7 +43,7 @@ NAMED = {
     ),
     "muad-torch-uncertainty": (
         f"{_numbered(_CITYSCAPES, range(19), skip=(12, 16, 17, 18))} unknown=12,16-20 void=21,255",
-        "riders, trains, motorcycles, bicycles, animals and objects (MUAD labels 12 and 16-20), as in torch-uncertainty",
+        "riders, trains, two-wheelers, animals and objects (MUAD labels 12 and 16-20), as in torch-uncertainty",
     ),
     "road-anomaly": ("normal=0 unknown=2", "anomalies (mask value 2)"),
     "smiyc": ("normal=0 unknown=1 void=255", "anomalies (mask value 1)"),
