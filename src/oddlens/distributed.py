@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -25,6 +26,16 @@ def join() -> None:
     """Join torchrun's process group, if torchrun started this process."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("gloo")
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """`join`, and leave together at the end, so that no process exits while another still talks to it."""
+    join()
+    yield
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def shard(items: Iterable[T]) -> Iterator[tuple[int, T]]:

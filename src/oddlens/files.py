@@ -17,12 +17,20 @@ from oddlens.errors import InputError, first_line
 
 FORMAT = 1
 MAX_HEADER_BYTES = 16 << 20
+# Marks a folder of results, so that its overlays and figures are never read back as input.
+OUTPUT_MARK = ".oddlens-output"
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
     """Stop before any work is done if `path` is a file, or a folder with something in it."""
-    if not overwrite and (path.is_file() or (path.is_dir() and any(path.iterdir()))):
+    if not overwrite and (path.is_file() or (path.is_dir() and any(path.glob("[!.]*")))):
         raise InputError(f"{path} already exists: choose another place, or pass --overwrite.")
+
+
+def make_output_folder(path: Path) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    if not any(path.iterdir()):
+        (path / OUTPUT_MARK).touch()
 
 
 @contextmanager
@@ -49,7 +57,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     """Yields a scratch folder, whose entries move into `path` only if the block finishes. Other entries stay."""
     with _scratch_beside(path.resolve()) as folder:
         yield folder
-        path.mkdir(exist_ok=True)
+        make_output_folder(path)
         for entry in folder.iterdir():
             if (path / entry.name).is_dir():
                 shutil.rmtree(path / entry.name)

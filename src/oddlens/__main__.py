@@ -1,0 +1,3 @@
+from oddlens.cli import main
+
+main()

@@ -1,0 +1,197 @@
+"""A bounded, uniform sample of Evidence rows from all the fitting data."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from oddlens import distributed
+from oddlens.errors import InputError, ModelError
+from oddlens.evidence import Evidence
+
+DEFAULT_ROWS = 250_000
+Keys = NDArray[np.uint64]
+
+
+def _hash(images: NDArray[np.uint64], positions: int) -> Keys:
+    """SplitMix64 of (image, position). It is a bijection, so no two rows tie."""
+    keys = ((images[:, None] << 32) + np.arange(positions, dtype=np.uint64)).ravel() + 0x9E3779B97F4A7C15
+    keys = (keys ^ (keys >> 30)) * 0xBF58476D1CE4E5B9
+    keys = (keys ^ (keys >> 27)) * 0x94D049BB133111EB
+    return keys ^ (keys >> 31)
+
+
+class Sample:
+    """The `capacity` rows with the smallest hash of (image number, position).
+
+    One pass fills it, the order of batches does not matter, and shards merge exactly. Rows come out in hash
+    order, so any run of them is a uniform sample too.
+    """
+
+    def __init__(self, capacity: int = DEFAULT_ROWS) -> None:
+        if capacity < 2:
+            raise InputError(f"A sample of {capacity} rows is too small to fit on: allow at least 2.")
+        self.capacity = capacity
+        self.of_pixels = False
+        self._keys: Keys = np.empty(0, np.uint64)
+        self._columns: list[Tensor] = []  # labels, features, logits, then layers
+        self._sorted = True
+
+    @classmethod
+    def of(cls, evidence: Evidence, labels: Tensor | None = None) -> Self:
+        """Every row of `evidence`."""
+        sample = cls(max(2, len(evidence) * evidence.features.shape[2:].numel()))
+        sample.add(evidence, range(len(evidence)), labels)
+        return sample
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(
+        self, evidence: Evidence, image_numbers: Sequence[int], labels: Tensor | None = None, keep: Tensor | None = None
+    ) -> None:
+        """Offer `[B,D,...]` evidence, with each image's place in the whole set.
+
+        `labels [B,...]` default to the model's prediction. Rows with a negative label, or outside `keep`, stay out.
+        """
+        self.of_pixels = evidence.features.ndim > 3
+        positions = evidence.features.shape[2:].numel()
+        keys = _hash(np.asarray(image_numbers, np.uint64), positions)
+        wanted = keys < self._keys.max() if len(self) == self.capacity else np.ones(len(keys), bool)
+        for mask in (keep, None if labels is None else labels >= 0):
+            if mask is not None:
+                wanted &= mask.flatten().cpu().numpy()
+        offered = np.flatnonzero(wanted)
+        chosen, slots = self._admit(keys[offered])
+        if not len(slots):
+            return
+        index = torch.from_numpy(offered[chosen])
+        image, position = index // positions, index % positions
+        rows = evidence.map(lambda tensor: _take(tensor.detach(), image, position))
+        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in rows.tensors):
+            raise ModelError("The features or logits hold NaN or infinity: check the model's weights and its input.")
+        if labels is not None:
+            classes = labels.flatten().cpu()[index].long()
+        else:
+            classes = rows.logits.max(1).indices if rows.logits.shape[1] else torch.zeros(len(rows), dtype=torch.long)
+        self._store(slots, [classes, *rows.tensors])
+
+    def merge(self, other: "Sample") -> None:
+        self.of_pixels |= other.of_pixels
+        chosen, slots = self._admit(other._keys)
+        if len(slots):
+            self._store(slots, [column[torch.from_numpy(chosen)] for column in other._columns])
+
+    def merge_processes(self) -> None:
+        """Become the sample of every process's rows. Only the rows that stay are sent."""
+        if distributed.world_size() == 1:
+            return
+        staying = np.sort(np.concatenate(distributed.gather(self._keys)))[: self.capacity]
+        self._reorder(np.flatnonzero(np.isin(self._keys, staying)))
+        for rank, other in enumerate(distributed.gather(self)):
+            if rank != distributed.rank():
+                self.merge(other)
+
+    def _admit(self, keys: Keys) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Which of `keys` enter, and the slots that they take: new ones, then those of the rows that they evict."""
+        held = len(self)
+        both = np.concatenate([self._keys, keys])
+        stays = np.ones(len(both), bool)
+        if len(both) > self.capacity:
+            stays = both < np.partition(both, self.capacity)[self.capacity]
+        chosen = np.flatnonzero(stays[held:])
+        size = int(stays.sum())
+        slots = np.concatenate([np.arange(held, size), np.flatnonzero(~stays[:held])])
+        self._keys = both[:size]
+        self._keys[slots] = keys[chosen]
+        return chosen, slots
+
+    def _store(self, slots: NDArray[np.intp], rows: list[Tensor]) -> None:
+        # Pages that are never written cost no memory, so the full capacity is reserved at once.
+        self._columns = [
+            held if held is not None and len(held) == self.capacity else self._reserve(held, new)
+            for held, new in zip(self._columns or [None] * len(rows), rows, strict=True)
+        ]
+        for column, new in zip(self._columns, rows, strict=True):
+            column.index_copy_(0, torch.from_numpy(slots), new)
+        self._sorted = False
+        for statistic in ("mean", "covariance", "head"):
+            self.__dict__.pop(statistic, None)
+
+    def _reserve(self, held: Tensor | None, like: Tensor) -> Tensor:
+        column = like.new_empty(self.capacity, *like.shape[1:])
+        if held is not None:
+            column[: len(held)] = held
+        return column
+
+    def _reorder(self, order: NDArray[np.intp]) -> None:
+        self._keys = self._keys[order]
+        self._columns = [column.index_select(0, torch.from_numpy(order)) for column in self._columns]
+
+    def _in_order(self) -> list[Tensor]:
+        if len(self) < 2:
+            raise InputError(
+                f"Only {len(self)} normal rows to fit on: give more images, with known pixels or detected boxes."
+            )
+        if not self._sorted:
+            self._reorder(np.argsort(self._keys))
+            self._sorted = True
+        return self._columns
+
+    @property
+    def evidence(self) -> Evidence:
+        _, features, logits, *layers = self._in_order()
+        return Evidence(features, logits, tuple(layers))
+
+    @property
+    def labels(self) -> Tensor:
+        return self._in_order()[0]
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """Of the features, in float64."""
+        return column_mean(self.evidence.features)
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        """Of the features, in float64. Scores that need it share one computation."""
+        return covariance(self.evidence.features, self.mean)
+
+    @cached_property
+    def head(self) -> tuple[Tensor, Tensor]:
+        """Weight `[C,D]` and bias `[C]` of the linear map from features to logits, by least squares.
+
+        This recovers a linear last layer, and gives the nearest linear one for a 3x3 or summed head.
+        """
+        features, logits = self.evidence.features, self.evidence.logits
+        centre = column_mean(logits)
+        blocks = zip(features.split(_BLOCK), logits.split(_BLOCK), strict=True)
+        cross = torch.stack([(z - centre).T @ (h - self.mean) for h, z in blocks]).sum(0) / len(self)
+        weight = cross @ torch.linalg.pinv(self.covariance, hermitian=True, rtol=1e-10)
+        return weight, centre - weight @ self.mean
+
+
+_BLOCK = 4096
+
+
+def column_mean(rows: Tensor) -> Tensor:
+    return torch.stack([block.double().sum(0) for block in rows.split(_BLOCK)]).sum(0) / len(rows)
+
+
+def covariance(rows: Tensor, mean: Tensor) -> Tensor:
+    """In float64, a block at a time, so that no float64 copy of `rows` exists."""
+    total = mean.new_zeros(len(mean), len(mean))
+    for block in rows.split(_BLOCK):
+        centred = block - mean
+        total.addmm_(centred.T, centred)
+    return total / len(rows)
+
+
+def _take(tensor: Tensor, image: Tensor, position: Tensor) -> Tensor:
+    if tensor.ndim == 2:
+        return tensor.index_select(0, image.to(tensor.device)).float().cpu()
+    return tensor.flatten(2)[image, :, position].float().cpu()

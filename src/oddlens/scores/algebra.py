@@ -1,0 +1,42 @@
+"""Linear algebra that several scores share, on channel-first `[B,D,P]` tensors."""
+
+import torch
+from torch import Tensor
+
+from oddlens.errors import InputError
+
+EPSILON = 1e-12
+
+
+def project(matrix: Tensor, columns: Tensor) -> Tensor:
+    """`[O,D]` times `[B,D,P]`, as `[B,O,P]`."""
+    return torch.bmm(matrix.expand(columns.shape[0], -1, -1), columns)
+
+
+def length(columns: Tensor) -> Tensor:
+    # Several times faster than `norm` along a middle axis. The floor keeps the gradient finite at zero.
+    return (columns * columns).sum(1).clamp_min(1e-30).sqrt()
+
+
+def unit(columns: Tensor) -> Tensor:
+    return columns / length(columns).unsqueeze(1)
+
+
+def principal_axes(covariance: Tensor, rank: int | None, most: int | None = None) -> tuple[Tensor, Tensor]:
+    """The `rank` axes of largest variance `[rank,D]`, and all the others, from an exact decomposition.
+
+    `rank` defaults to half of the width, at most `most`. The data must reach beyond those axes: otherwise what
+    lies outside them is rounding noise.
+    """
+    variances, axes = torch.linalg.eigh(covariance)
+    spanned = int((variances > 1e-10 * variances[-1]).sum())
+    if rank is None:
+        rank = min(len(variances) // 2, most or len(variances))
+        rank = max(1, rank if rank < spanned else spanned // 2)
+    if not 0 < rank < spanned:
+        fix = f"choose a rank from 1 to {spanned - 1}" if spanned > 1 else "fit on more varied images"
+        raise InputError(
+            f"Cannot keep {rank} principal components: the {len(variances)} features span {spanned} dimensions "
+            f"on the normal data, and some must be left over; {fix}."
+        )
+    return axes.T[-rank:].float().contiguous(), axes.T[:-rank].float().contiguous()

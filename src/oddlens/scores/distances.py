@@ -1,0 +1,97 @@
+"""Scores that measure how far a feature h is from the normal ones."""
+
+import torch
+from torch import Tensor
+
+from oddlens.errors import InputError
+from oddlens.evidence import Evidence
+from oddlens.sample import Sample, column_mean, covariance
+from oddlens.scores.algebra import project, unit
+from oddlens.scores.base import Score, pointwise
+
+
+class Mahalanobis(Score):
+    """The least distance to a class mean under the pooled covariance (Lee et al., 2018).
+
+    With `normalise`, h is scaled to unit length first (Müller and Hein, 2025).
+    """
+
+    uses_logits = False
+    mean: Tensor
+    whitening: Tensor
+    centres: Tensor
+
+    def __init__(self, normalise: bool = False) -> None:
+        super().__init__()
+        self.normalise = normalise
+        self.declare("mean", "whitening", "centres")
+
+    def fit(self, sample: Sample) -> None:
+        features = sample.evidence.features
+        if self.normalise:
+            features = unit(features)
+            mean = column_mean(features)
+            total = covariance(features, mean)
+        else:
+            mean, total = sample.mean, sample.covariance
+        _, groups, counts = sample.labels.unique(return_inverse=True, return_counts=True)
+        centres = mean.new_zeros(len(counts), len(mean))
+        for block, members in zip(features.split(4096), groups.split(4096), strict=True):
+            centres.index_add_(0, members, block - mean)
+        centres /= counts[:, None]
+        variances, axes = torch.linalg.eigh(total - centres.T * (counts.double() / len(features)) @ centres)
+        # The floor keeps dead and duplicated channels, and directions that few rows never reached, finite.
+        floor = max(1e-6 * float(total.diagonal().mean()), 1e-20)
+        whitening = axes.T / variances.clamp_min(floor).sqrt()[:, None]
+        self.mean, self.whitening = mean.float()[:, None], whitening.float().contiguous()
+        self.centres = (centres @ whitening.T).float()
+
+    def row_width(self) -> int:
+        return len(self.centres)
+
+    @pointwise
+    def forward(self, evidence: Evidence) -> Tensor:
+        features = unit(evidence.features) if self.normalise else evidence.features
+        white = project(self.whitening, features - self.mean)
+        nearest = (self.centres.square().sum(1, keepdim=True) - 2 * project(self.centres, white)).amin(1)
+        return ((white * white).sum(1) + nearest).clamp_min(1e-12).sqrt()
+
+
+class KNN(Score):
+    """The distance to the k-th nearest normal feature, all at unit length (Sun et al., 2022).
+
+    `bank` bounds how many are kept: by default 50,000 of images or boxes, and 4,096 of pixels.
+    """
+
+    uses_logits = False
+    neighbours: Tensor
+
+    def __init__(self, k: int = 1, bank: int | None = None) -> None:
+        super().__init__()
+        self.k, self.bank = k, bank
+        self.declare("neighbours")
+
+    def fit(self, sample: Sample) -> None:
+        neighbours = sample.evidence.features[-(self.bank or (4096 if sample.of_pixels else 50_000)) :]
+        if not 0 < self.k < len(neighbours):
+            raise InputError(f"k is {self.k} with {len(neighbours)} neighbours: lower k, or fit on more images.")
+        self.neighbours = unit(neighbours)
+
+    def normal_scores(self, sample: Sample, rows: int | None = None) -> Tensor:
+        """A row in the bank would be its own neighbour, so there the next one counts."""
+        features = sample.evidence.features[:rows]
+        outside = len(sample) - len(self.neighbours)
+        parts = [(features[:outside], self.k), (features[outside:], self.k + 1)]
+        return torch.cat([self._distance(block.T[None], k)[0] for part, k in parts for block in part.split(512)])
+
+    def row_width(self) -> int:
+        return len(self.neighbours)
+
+    @pointwise
+    def forward(self, evidence: Evidence) -> Tensor:
+        return self._distance(evidence.features, self.k)
+
+    def _distance(self, features: Tensor, k: int) -> Tensor:
+        cosines = project(self.neighbours, unit(features))
+        cosine = cosines.amax(1) if k == 1 else cosines.topk(k, 1).values[:, -1]
+        return (2 - 2 * cosine).clamp_min(1e-12).sqrt()
