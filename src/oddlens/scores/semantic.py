@@ -86,6 +86,8 @@ class SemanticEnergy(Centres):
 class OnLayer(Score):
     """`score` with the channels of `Evidence.layers[index]` as both its features and its logits."""
 
+    uses_layers = True
+
     def __init__(self, score: Score, index: int) -> None:
         super().__init__()
         self.score, self.index = score, index

@@ -1,6 +1,7 @@
 """A recipe's data, read into memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -81,9 +82,13 @@ def read_outliers(outliers: Outliers, preprocess: Preprocess) -> Tensor:
     """uint8 `[N,h,w,3]`, from a folder of pictures or of class folders."""
     split = open_split(outliers.path, task="images")
     trained, _ = outlier_classes(outliers, tuple(split.class_names))
-    if not (outliers.exclude or outliers.hold_out_every):
-        return stack([resized(example.image, preprocess) for example in read(split)], outliers.path)
-    frames, labels = read_pictures(split, preprocess)
-    if not trained:
-        raise InputError(f"No class of {outliers.path} is left to train on: exclude fewer.")
-    return frames[torch.isin(labels, torch.tensor(trained))]
+    if outliers.exclude or outliers.hold_out_every:
+        if not trained:
+            raise InputError(f"No class of {outliers.path} is left to train on: exclude fewer.")
+        split = of_classes(split, trained)
+    return stack([resized(example.image, preprocess) for example in read(split)], outliers.path)
+
+
+def of_classes(split: Split, classes: Iterable[int]) -> Split:
+    wanted = set(classes)
+    return replace(split, entries=[entry for entry in split.entries if entry.read_labels() in wanted])
