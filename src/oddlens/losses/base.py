@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from oddlens.errors import InputError
-from oddlens.evidence import VOID, Evidence
+from oddlens.evidence import UNKNOWN, VOID, Evidence
 
 
 def mean_of(values: Tensor, chosen: Tensor) -> Tensor:
@@ -45,14 +45,23 @@ class Loss(nn.Module):
     def forward(self, evidence: Evidence, labels: Tensor) -> Tensor:
         if not self.started:
             self.fit(evidence, labels)
+        rows, labels = _rows(evidence, labels)
+        if not len(rows):
+            return rows.logits.sum()  # zero, with a gradient
         with torch.autocast(labels.device.type, enabled=False):
-            return self.of_rows(*_rows(evidence, labels))
+            return self.of_rows(rows, labels)
 
 
 def _rows(evidence: Evidence, labels: Tensor) -> tuple[Evidence, Tensor]:
     expected = (len(evidence), *evidence.logits.shape[2:])
     if labels.shape != expected:
         raise InputError(f"Labels {tuple(labels.shape)} do not match the evidence: give labels of shape {expected}.")
+    classes = evidence.logits.shape[1]
+    if len(strays := labels[(labels < UNKNOWN) | (labels >= classes)]):
+        raise InputError(
+            f"Label {int(strays[0])} is none of the model's {classes} classes: "
+            "number them from 0, and use oddlens.losses.VOID to ignore a row or UNKNOWN for an outlier."
+        )
     labelled = labels.flatten() != VOID
     return evidence.rows()[labelled].map(Tensor.float), labels.flatten()[labelled].long()
 

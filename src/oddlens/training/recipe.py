@@ -25,6 +25,9 @@ class _Text(str):
 def _locate(value: Any) -> Any:
     if not isinstance(value, str):
         return value
+    # In double quotes, TOML reads the middle of "data\train" as a tab.
+    if any(character < " " for character in value):
+        raise InputError(f"The path {str(value)!r} holds a control character: Windows paths need 'single quotes'.")
     return (getattr(value, "folder", Path()) / Path(value.replace("\\", "/")).expanduser()).resolve()
 
 
