@@ -3,8 +3,7 @@
 Pixels of one photo rise and fall together, so it is photos that are resampled.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,40 +12,38 @@ from scipy.special import expit
 
 from oddlens.metrics.ood import Curve
 
+MEASURES = ("auroc", "ap", "fpr95", "fpr98")
 SKETCH_POINTS = 256
 REPLICATES = 1000
 _BINS = 512
 _REPLICATES_AT_ONCE = 50
 
 
-class Sketch(NamedTuple):
-    """Stands for `size` scores, by their values at `sketch_ranks(size)`."""
+class Points(NamedTuple):
+    """Scores, each with the number of its frame, and how many of that frame's scores it stands for."""
 
-    values: np.ndarray
-    size: int
-
-
-class _Points(NamedTuple):
     frames: np.ndarray
     values: np.ndarray
     weights: np.ndarray
 
+    @classmethod
+    def join(cls, parts: Iterable["Points"]) -> "Points":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-@lru_cache(maxsize=64)
+
 def sketch_ranks(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Ranks in sorted scores, and how many scores each stands for. The tails, which decide AP and FPR95, get most."""
     if count <= SKETCH_POINTS:
-        return np.arange(count), np.ones(count)
+        return np.arange(count), np.ones(count, np.int32)
     shares = expit(np.log(count) * np.sinh(np.linspace(-2, 2, SKETCH_POINTS - 1)) / np.sinh(2))
     edges = np.unique([0, *np.rint(shares * count).astype(np.int64), count])
-    return (edges[:-1] + edges[1:] - 1) // 2, np.diff(edges).astype(np.float64)
+    return (edges[:-1] + edges[1:] - 1) // 2, np.diff(edges).astype(np.int32)
 
 
 class FrameCounts:
-    """Each frame's normals and unknowns, binned at shared thresholds."""
+    """The normals and unknowns of each of `frames` frames, binned at shared thresholds."""
 
-    def __init__(self, normal: Sequence[Sketch], unknown: Sequence[Sketch]) -> None:
-        normals, unknowns = _points(normal), _points(unknown)
+    def __init__(self, normals: Points, unknowns: Points, frames: int) -> None:
         self.thresholds = np.unique(unknowns.values)
         # A normal outranks the unknowns of lower bins, and ties with those of its own unless it is known to be higher.
         tied = np.isin(normals.values, self.thresholds)
@@ -57,46 +54,42 @@ class FrameCounts:
                 np.quantile(unknowns.values, shares, weights=unknowns.weights, method="inverted_cdf")
             )
         self.normal, self.tied, self.unknown = (
-            self._binned(points, len(normal))
+            self._binned(points, frames)
             for points in (normals, normals._replace(weights=normals.weights * tied), unknowns)
         )
 
-    def _binned(self, points: _Points, frames: int) -> sparse.csr_array:
+    def _binned(self, points: Points, frames: int) -> sparse.csr_array:
         """Columns go from the highest bin down. The last one holds the normals under every unknown."""
         columns = len(self.thresholds) - np.searchsorted(self.thresholds, points.values, "right")
-        return sparse.csr_array((points.weights, (points.frames, columns)), (frames, len(self.thresholds) + 1))
+        shape = (frames, len(self.thresholds) + 1)
+        return sparse.csr_array((points.weights.astype(np.float64), (points.frames, columns)), shape)
 
-    def measure(self, repeats: np.ndarray) -> dict[str, np.ndarray]:
-        """Metrics for each row of `repeats [R, frames]`. They are NaN where normals or unknowns are lacking."""
+    def measure(self, repeats: np.ndarray) -> np.ndarray:
+        """`[R, MEASURES]` for `repeats [R, frames]`. They are NaN where normals or unknowns are lacking."""
         normal, tied, unknown = (repeats @ counts for counts in (self.normal, self.tied, self.unknown))
         curve = Curve(self.thresholds, unknown, tied, normal.cumsum(-1) - tied, normal.sum(-1))
         with np.errstate(invalid="ignore", divide="ignore"):
-            found = {"auroc": curve.auroc(), "ap": curve.ap(), "fpr95": curve.fpr_at(0.95), "fpr98": curve.fpr_at(0.98)}
-        defined = (curve.normals > 0) & (curve.caught[:, -1] > 0)
-        return {name: np.where(defined, values, np.nan) for name, values in found.items()}
-
-    def intervals(self, exact: dict[str, float], groups: np.ndarray) -> dict[str, tuple[float, float]]:
-        """95% percentile intervals, moved from the sketches' figure to the `exact` one.
-
-        Frames are drawn with replacement within each of the `groups [frames]`. The draws are the same on every run.
-        """
-        random = np.random.default_rng(0)
-        draws = []
-        for _ in range(REPLICATES // _REPLICATES_AT_ONCE):
-            repeats = np.empty((_REPLICATES_AT_ONCE, len(groups)))
-            for members in (np.flatnonzero(groups == group) for group in np.unique(groups)):
-                picks = random.integers(len(members), size=(_REPLICATES_AT_ONCE, len(members)))
-                repeats[:, members] = [np.bincount(row, minlength=len(members)) for row in picks]
-            draws.append(self.measure(repeats))
-        intervals = {}
-        for name, centre in self.measure(np.ones((1, len(groups)))).items():
-            limits = np.nanquantile(np.concatenate([draw[name] for draw in draws]), [0.025, 0.975])
-            low, high = np.clip(limits + exact[name] - centre, 0, 1).tolist()
-            intervals[name] = (low, high)
-        return intervals
+            found = np.stack([curve.auroc(), curve.ap(), curve.fpr_at(0.95), curve.fpr_at(0.98)], 1)
+        return np.where(((curve.normals > 0) & (curve.caught[:, -1] > 0))[:, None], found, np.nan)
 
 
-def _points(sketches: Sequence[Sketch]) -> _Points:
-    frames = np.repeat(np.arange(len(sketches)), [len(sketch.values) for sketch in sketches])
-    weights = np.concatenate([sketch_ranks(sketch.size)[1] for sketch in sketches])
-    return _Points(frames, np.concatenate([sketch.values for sketch in sketches]), weights)
+def bootstrap(counts: Sequence[FrameCounts], group_sizes: Sequence[int]) -> np.ndarray:
+    """`[counts, REPLICATES, MEASURES]`: how far each metric moves when the frames are drawn again.
+
+    Frames are drawn with replacement within consecutive groups. The draws are the same for all `counts`, on every run.
+    """
+    random = np.random.default_rng(0)
+    draws = []
+    for _ in range(REPLICATES // _REPLICATES_AT_ONCE):
+        picks = [random.integers(size, size=(_REPLICATES_AT_ONCE, size)) for size in group_sizes]
+        repeats = np.hstack([[np.bincount(row, minlength=len(row)) for row in group] for group in picks])
+        repeats = np.asfortranarray(repeats, np.float64)  # SciPy multiplies by the transpose
+        draws.append([each.measure(repeats) for each in counts])
+    centres = [each.measure(np.ones((1, sum(group_sizes)))) for each in counts]
+    return np.concatenate(draws, 1) - centres
+
+
+def interval(value: float, moves: np.ndarray) -> tuple[float, float]:
+    """The 95% percentile interval, from a metric's exact `value` and its `bootstrap` moves."""
+    low, high = np.clip(value + np.nanquantile(moves, [0.025, 0.975]), 0, 1).tolist()
+    return low, high
