@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from oddlens.preprocess import Preprocess
     from oddlens.result import Result
     from oddlens.sample import Sample
+    from oddlens.scanning import scan
     from oddlens.scores import Score
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "losses",
     "metrics",
     "refine",
+    "scan",
     "scores",
 ]
 _HOMES = {
@@ -38,6 +40,7 @@ _HOMES = {
     "Sample": "sample",
     "Score": "scores",
     "load": "loading",
+    "scan": "scanning",
 }
 
 

@@ -82,6 +82,11 @@ def write_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Map
         scratch.write_bytes(save(copies, metadata))
 
 
+def require_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this oddlens reads up to {FORMAT}: upgrade oddlens.")
+
+
 def read_header(path: Path, kind: str) -> dict[str, Any]:
     """The `header` given to `write_tensors`, or a refusal of a truncated, foreign or newer file."""
     if not path.is_file():
@@ -98,8 +103,7 @@ def read_header(path: Path, kind: str) -> dict[str, Any]:
         raise InputError(f"{path} holds tensors, but is not an oddlens {kind}: use a file saved by oddlens.") from error
     except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{foreign} ({first_line(error)}): copy or save it again.") from error
-    if version > FORMAT:
-        raise InputError(f"{path} has format {version}, and this oddlens reads up to {FORMAT}: upgrade oddlens.")
+    require_format(path, version)
     if found != kind:
         raise InputError(f"{path} is an oddlens {found}, not a {kind}: give a {kind} file.")
     return header

@@ -13,15 +13,20 @@ from oddlens.models.backbone import Backbone
 from oddlens.models.spec import load_model, published_name
 from oddlens.monitor import Monitor, Scores
 from oddlens.preprocess import Preprocess
+from oddlens.runtime import ExportedMonitor
 from oddlens.storage import load_monitor
 
 BUILT_IN = Path(__file__).parent / "weights"
 BACKBONE_INPUT = Preprocess(span=1050, enlarge=True, multiple=14)
 
 
+def built_in_monitors() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILT_IN.glob("*.safetensors"))}
+
+
 def locate(name: str | os.PathLike[str]) -> Path:
     """The file that a monitor's name or path stands for."""
-    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.safetensors"))}
+    built_in = built_in_monitors()
     path = Path(name) if Path(name).is_file() else built_in.get(str(name))
     if path is None:
         raise InputError(
@@ -38,8 +43,6 @@ def load(name: str | os.PathLike[str], model: nn.Module | str | None = None, *, 
     """
     path = locate(name)
     if path.suffix.lower() == ".onnx":
-        from oddlens.runtime import ExportedMonitor
-
         return ExportedMonitor(path, device)
     monitor = load_monitor(path, load_model(model).model if isinstance(model, str) else model)
     if not isinstance(model, nn.Module):

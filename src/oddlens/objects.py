@@ -55,7 +55,7 @@ def find_objects(
     return found
 
 
-def _name(label: int, class_names: Sequence[str]) -> str:
+def class_name(label: int, class_names: Sequence[str]) -> str:
     return class_names[label] if label < len(class_names) else str(label)
 
 
@@ -64,7 +64,9 @@ def _odd_boxes(
 ) -> list[Finding]:
     boxes, labels = detections["boxes"].round().long().tolist(), detections["labels"].tolist()
     return [
-        Finding((left, top, right, bottom), (right - left) * (bottom - top), float(score), _name(label, class_names))
+        Finding(
+            (left, top, right, bottom), (right - left) * (bottom - top), float(score), class_name(label, class_names)
+        )
         for (left, top, right, bottom), label, score in zip(boxes, labels, scores, strict=True)
         if score > decision.threshold
     ]
@@ -90,7 +92,7 @@ def _odd_areas(
         box = (left + columns.start, top + rows.start, left + columns.stop, top + rows.stop)
         inside = np.s_[box[1] : box[3], box[0] : box[2]]
         if on_road is None or _touches(on_road, box, mask):
-            name = None if classes is None else _name(int(np.bincount(classes[inside][mask]).argmax()), names)
+            name = None if classes is None else class_name(int(np.bincount(classes[inside][mask]).argmax()), names)
             findings.append(Finding(box, int(mask.sum()), float(score[inside][mask].max()), name, mask))
     return findings
 

@@ -40,10 +40,11 @@ class Preprocess(BaseModel):
     def __call__(self, frames: Tensor) -> Tensor:
         """uint8 `[B,H,W,3]` to float32 `[B,3,h,w]`."""
         size = self.input_size(frames.shape[1], frames.shape[2])
-        pixels = frames.permute(0, 3, 1, 2)
-        # The uint8 kernel is several times faster, and only the CPU has it.
-        pixels = pixels if pixels.is_cpu and not torch.compiler.is_exporting() else pixels.float()
-        return self.normalise(F.interpolate(pixels, size, mode="bilinear", antialias=True))
+        # In float32, as the uint8 kernel's rounding would set the CPU apart from other devices and from exports.
+        pixels = frames.permute(0, 3, 1, 2).float()
+        if torch.compiler.is_exporting() or pixels.shape[2:] != size:
+            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+        return self.normalise(pixels)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """`[B,3,h,w]` in 0..255 to the model's input."""

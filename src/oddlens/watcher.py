@@ -38,7 +38,7 @@ class Watcher:
         raise NotImplementedError
 
     def __call__(self, images: Any) -> Result:
-        """A float tensor `[B,3,H,W]` goes to the model as it is; paths, PIL images and uint8 arrays are preprocessed."""
+        """A float `[B,3,H,W]` goes to the model as it is; paths, PIL images and uint8 arrays are preprocessed."""
         with torch.no_grad():
             result = Result.join([self.respond(pictures) for pictures in stacks(images)])
         # The call's only wait for the device, however many scores there are.

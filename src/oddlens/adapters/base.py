@@ -55,6 +55,11 @@ class Adapter:
     def run(self, inputs: Tensor) -> Output:
         raise NotImplementedError
 
+    @contextmanager
+    def keeping_every_box(self) -> Iterator[None]:
+        """For a while, a detector drops no box for its low confidence."""
+        yield
+
 
 class OwnAdapter(Adapter):
     """For a model that says what its evidence is, through a method `evidence(inputs)`."""

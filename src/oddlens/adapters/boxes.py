@@ -1,5 +1,7 @@
 """Detectors: one row of evidence for each box that the model keeps, without the background logit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,7 +10,15 @@ from torch import Tensor, nn
 from oddlens.adapters.base import Adapter, Output, recording, submodule
 from oddlens.evidence import Evidence
 
-DETR_THRESHOLD = 0.5
+
+@contextmanager
+def _zeroed(owner: Any, setting: str) -> Iterator[None]:
+    before = getattr(owner, setting)
+    setattr(owner, setting, 0.0)
+    try:
+        yield
+    finally:
+        setattr(owner, setting, before)
 
 
 def find_roi_heads(model: nn.Module) -> Any:
@@ -18,7 +28,10 @@ def find_roi_heads(model: nn.Module) -> Any:
 
 
 class FasterRCNNAdapter(Adapter):
-    """torchvision's NMS forgets which proposal a box came from, so each box is matched to the one that decodes to it."""
+    """NMS forgets which proposal a box came from, so each box is matched to the one that decodes to it."""
+
+    def keeping_every_box(self) -> Any:
+        return _zeroed(find_roi_heads(self.model), "score_thresh")
 
     def run(self, inputs: Tensor) -> Output:
         from torchvision.ops import clip_boxes_to_image
@@ -49,7 +62,12 @@ class FasterRCNNAdapter(Adapter):
 
 
 class DetrAdapter(Adapter):
-    """Keeps the queries whose best class is likelier than `DETR_THRESHOLD`, as Hugging Face's own processing does."""
+    """Keeps the queries whose best class is likelier than `threshold`, as Hugging Face's own processing does."""
+
+    threshold = 0.5
+
+    def keeping_every_box(self) -> Any:
+        return _zeroed(self, "threshold")
 
     def run(self, inputs: Tensor) -> Output:
         from torchvision.ops import box_convert
@@ -59,7 +77,7 @@ class DetrAdapter(Adapter):
         features = calls["classifier"][0][0]
         features = features[-1] if features.ndim == 4 else features  # auxiliary losses classify every decoder layer
         scores, labels = result.logits.float().softmax(-1)[..., :-1].max(-1)
-        keep = scores > DETR_THRESHOLD
+        keep = scores > self.threshold
         x0, y0, x1, y1 = box_convert(result.pred_boxes.float(), "cxcywh", "xyxy").unbind(-1)
         height, width = inputs.shape[2:]
         boxes = torch.stack([x0 * width, y0 * height, x1 * width, y1 * height], -1)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from oddlens.cli.options import Device, Encoding, Every, Model, OutFile, Overwrite
+from oddlens.cli.options import Device, Encoding, Every, Model, OutFile, Overwrite, tell
 
 Normal = Annotated[Path, Argument(metavar="NORMAL", help="A folder of normal images, or a video.")]
 Name = Annotated[str, Argument(metavar="M", help="A monitor file, or road or road-fast.")]
@@ -44,7 +44,7 @@ def fit(
     settings: dict[str, Any] = {key: value for key, value in {"size": size, "mean": mean, "std": std}.items() if value}
     monitor = new_monitor(model, score or "default", device=device, head=head or (), **settings).fit(source)
     monitor.save(out)
-    _tell(f"Saved {out}. To get alarms, run `oddlens calibrate` on it with other normal frames.")
+    tell(f"Saved {out}. To get alarms, run `oddlens calibrate` on it with other normal frames.")
 
 
 def calibrate(
@@ -71,7 +71,7 @@ def calibrate(
         loaded.watch_region(region)
     decision = loaded.calibrate(source, false_alarms, per=per.value).decision
     loaded.save(out)
-    _tell(f"Saved {out}: threshold {decision.threshold:.4g}, from {decision.frames} frames.")
+    tell(f"Saved {out}: threshold {decision.threshold:.4g}, from {decision.frames} frames.")
 
 
 def export(
@@ -91,7 +91,7 @@ def export(
 
     refuse_existing(out, overwrite)
     deploy.export(_editable(monitor, model, "cpu"), out, int8=int8, normal=normal, every=every)
-    _tell(f"Saved {out}, and checked it against the library.")
+    tell(f"Saved {out}, and checked it against the library.")
 
 
 def info(monitor: Name) -> None:
@@ -99,7 +99,7 @@ def info(monitor: Name) -> None:
     from oddlens.describe import describe
 
     for label, value in describe(monitor).items():
-        _tell(f"{label:<12}{value}")
+        tell(f"{label:<12}{value}")
 
 
 def _editable(name: str, model: str | None, device: str) -> Any:
@@ -109,10 +109,3 @@ def _editable(name: str, model: str | None, device: str) -> Any:
     if name.lower().endswith(".onnx"):
         raise InputError(f"{name} is an export, which cannot be changed: give the monitor file that it came from.")
     return load(name, model, device=device)
-
-
-def _tell(message: str) -> None:
-    from oddlens import distributed
-
-    if distributed.rank() == 0:
-        print(message)

@@ -21,3 +21,11 @@ Encoding = Annotated[str | None, Option(help="What the masks' values mean, where
 Every = Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame. Neighbouring frames add little.")]
 OutFile = Annotated[Path, Option(help="The file to write.")]
 OutFolder = Annotated[Path, Option(help="The folder for the results.")]
+
+
+def tell(message: str) -> None:
+    """Print once, however many processes there are."""
+    from oddlens import distributed
+
+    if distributed.rank() == 0:
+        print(message)

@@ -1,11 +1,12 @@
 """`scan`."""
 
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from oddlens.cli.options import Device, Model, MonitorName, Overwrite
+from oddlens.cli.options import Device, Model, MonitorName, Overwrite, tell
 
 
 def scan(
@@ -26,25 +27,30 @@ def scan(
     overwrite: Overwrite = False,
 ) -> None:
     """Find the unknown in images, folders and video. An interrupted scan resumes."""
-    from oddlens import distributed, scanning
+    from oddlens import scanning
     from oddlens.errors import InputError
     from oddlens.loading import load
 
-    out = out or Path("runs") / f"scan-{inputs[0].resolve().stem}"
-    sources = scanning.find_sources(inputs, out)
+    scanning.sources.find_sources(inputs)  # a mistyped path should not wait for the model
+    if out is None:
+        names = (f"scan-{inputs[0].resolve().stem}{f'-{number}' if number > 1 else ''}" for number in count(1))
+        folders = (Path("runs", name) for name in names)
+        out = next(folder for folder in folders if overwrite or not (folder / scanning.FINDINGS).exists())
     watcher = load(monitor, model, device=device)
     if region not in (None, "road"):
         watcher.watch_region(region)
-    options = scanning.Options(maps=maps, overlays=overlays, on_road=region == "road", consecutive=consecutive)
-    summary = scanning.scan(watcher, sources, out, options, overwrite=overwrite)
-    if distributed.rank() == 0:
-        alarms = (
-            "no alarms possible until `oddlens calibrate`"
-            if watcher.decision is None
-            else f"{summary.alarms} with an alarm"
-        )
-        print(f"Scanned {summary.frames} frames, {alarms}. Results: {out}")
-    if summary.errors:
-        raise InputError(
-            f"{summary.errors} of the files could not be scanned: see `error` in {out / 'findings.jsonl'}."
-        )
+    on_road = region == "road"
+    frames, alarms, errors = scanning.scan(
+        watcher,
+        inputs,
+        out,
+        maps=maps,
+        overlays=overlays,
+        on_road=on_road,
+        consecutive=consecutive,
+        overwrite=overwrite,
+    )
+    verdict = "no alarms possible until `oddlens calibrate`" if watcher.decision is None else f"{alarms} with an alarm"
+    tell(f"Scanned {frames} frame{'s' * (frames != 1)}, {verdict}. Results: {out}")
+    if errors:
+        raise InputError(f"{errors} of the inputs could not be scanned: see `error` in {out / scanning.FINDINGS}.")

@@ -16,25 +16,8 @@ from oddlens.files import OUTPUT_MARK
 MAX_PIXELS = 120_000_000
 # HEIC is listed although Pillow cannot open it, so that such photos are reported instead of passed over.
 IMAGE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-        "ppm",
-        "pgm",
-        "pnm",
-        "avif",
-        "heic",
-        "heif",
-    ]
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"}
+    | {".bmp", ".gif", ".ppm", ".pgm", ".pnm", ".avif", ".heic", ".heif"}
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}

@@ -1,6 +1,6 @@
 """Video in and out, a frame at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -118,3 +118,19 @@ def write_video(path: Path) -> Iterator[VideoWriter]:
         writer = VideoWriter(container)
         yield writer
         writer.flush()
+
+
+def join_videos(pieces: Sequence[tuple[Path, float]], path: Path) -> None:
+    """One video from files that `write_video` made, each with its start in seconds. Nothing is encoded again."""
+    import av
+
+    with atomic_file(path) as scratch, scratch.open("wb") as file, av.open(file, "w", format="mp4") as container:
+        stream, last = None, -1
+        for piece, start in pieces:
+            with piece.open("rb") as source, av.open(source, "r", format="mp4") as part:
+                stream = stream or container.add_stream_from_template(part.streams.video[0])
+                for packet in part.demux(video=0):
+                    if packet.pts is not None:
+                        packet.pts = packet.dts = last = max(last + 1, packet.pts + round(start * _TICKS))
+                        packet.stream = stream
+                        container.mux(packet)

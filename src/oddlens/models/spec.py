@@ -64,7 +64,7 @@ def _fetch(spec: str, library: str, name: str) -> Checkpoint:
         return {"timm": _timm, "torchvision": _torchvision, "hf": _hugging_face}[library](name)
     except (OSError, RuntimeError, ValueError) as error:
         raise ModelError(
-            f"Cannot load the model {spec} ({first_line(error)[:120]}): check the name, and go online for the first use."
+            f"Cannot load the model {spec} ({first_line(error)[:120]}): check the name, and be online at first use."
         ) from error
 
 

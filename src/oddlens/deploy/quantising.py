@@ -1,0 +1,66 @@
+"""The model's graph in 8 bits. Its last layer, the scores and the refinement stay in float32."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnxruntime import quantization
+
+_PRODUCTS = ("Conv", "MatMul", "Gemm")
+# Steps between convolutions, which would otherwise go back to float32 and return.
+_PASSAGES = ("Relu", "Clip", "MaxPool", "Resize", "Concat", "Add")
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, inputs: Sequence[np.ndarray]) -> None:
+        self.feeds = ({"inputs": each} for each in inputs)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self.feeds, None)
+
+
+def quantise(model: onnx.ModelProto, inputs: Sequence[np.ndarray]) -> onnx.ModelProto:
+    """A convolutional model gets fixed ranges from normal `inputs`. Otherwise each run finds its own."""
+    nodes = _feature_nodes(model.graph)
+    sizes = {tensor.name: int(np.prod(tensor.dims)) for tensor in model.graph.initializer}
+    weights: Counter[bool] = Counter()
+    for node in nodes:
+        weights[node.op_type == "Conv"] += sizes.get(node.input[1], 0) if node.op_type in _PRODUCTS else 0
+    convolutional = weights[True] > weights[False]
+    names = [node.name for node in nodes]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        if convolutional and inputs:
+            quantization.quantize_static(
+                model,
+                path,
+                _Reader(inputs),
+                op_types_to_quantize=[*_PRODUCTS, *_PASSAGES],
+                nodes_to_quantize=[n.name for n in nodes if n.op_type in (*_PRODUCTS, *_PASSAGES)],
+                per_channel=True,
+                reduce_range=True,
+                activation_type=quantization.QuantType.QUInt8,
+            )
+        else:
+            quantization.quantize_dynamic(
+                model,
+                path,
+                op_types_to_quantize=["Conv"] if convolutional else ["MatMul"],
+                nodes_to_exclude=[n.name for n in model.graph.node if n.name not in names],
+                per_channel=True,
+                reduce_range=True,
+            )
+        return onnx.load(path)
+
+
+def _feature_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those that the features depend on."""
+    needed, nodes = {"evidence.0"}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            nodes.append(node)
+    return nodes
