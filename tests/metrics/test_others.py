@@ -12,7 +12,7 @@ from oddlens.metrics.collapse import neural_collapse
 from oddlens.metrics.confusion import accuracy, confusion_matrix, mean_iou
 from oddlens.metrics.detection import mean_average_precision
 from oddlens.metrics.objects import ObjectMatches, match_objects
-from oddlens.metrics.resampling import FrameCounts, Sketch, sketch_ranks
+from oddlens.metrics.resampling import MEASURES, FrameCounts, Points, bootstrap, interval, sketch_ranks
 
 
 def test_iou_and_accuracy_equal_scikit_learns():
@@ -93,7 +93,8 @@ def test_mean_f1():
 
 
 def sketched(frames):
-    return [Sketch(np.sort(scores)[sketch_ranks(len(scores))[0]], len(scores)) for scores in frames]
+    ranks, weights = sketch_ranks(len(frames[0]))
+    return Points.join(Points(np.full(len(ranks), n), np.sort(own)[ranks], weights) for n, own in enumerate(frames))
 
 
 def pooled(normal, unknown):
@@ -106,11 +107,13 @@ def test_intervals_match_a_bootstrap_of_whole_frames(normals, unknowns):
     random = np.random.default_rng(1)
     normal = [random.normal(random.normal(0, 0.4), 1, normals) for _ in range(15)]
     unknown = [random.normal(random.normal(2, 0.8), 1, unknowns) for _ in range(15)]
-    counts, exact = FrameCounts(sketched(normal), sketched(unknown)), pooled(normal, unknown)
+    counts, exact = FrameCounts(sketched(normal), sketched(unknown), 15), pooled(normal, unknown)
     picks = random.integers(15, size=(400, 15))
     plain = [pooled([normal[i] for i in row], [unknown[i] for i in row]) for row in picks]
     quick = counts.measure(np.array([np.bincount(row, minlength=15) for row in picks]))
-    for name, limits in counts.intervals(vars(exact), np.zeros(15)).items():
+    (moves,) = bootstrap([counts], [15])
+    for column, name in enumerate(MEASURES):
+        limits = interval(getattr(exact, name), moves[:, column])
         values = [getattr(metrics, name) for metrics in plain]
-        assert np.abs(quick[name] - values).mean() < 0.01
+        assert np.abs(quick[:, column] - values).mean() < 0.01
         assert limits == pytest.approx(np.quantile(values, [0.025, 0.975]), abs=0.06)

@@ -34,7 +34,7 @@ def _numbered(names: str, values: "range | tuple[int, ...]", skip: tuple[int, ..
 # Each name gives its statement and its definition of "unknown".
 NAMED = {
     "binary": ("normal=0 unknown=255", "mask value 255"),
-    "camvid": (f"{_numbered(_CAMVID, range(11))} void=11,255 unknown=12", "pasted animals (mask value 12)"),
+    "camvid": (f"{_numbered(_CAMVID, range(11))} void=11,255 unknown=12", "any pasted animals (mask value 12)"),
     "cityscapes": (f"{_numbered(_CITYSCAPES, _CITYSCAPES_IDS)} void=0-6,9,10,14-16,18,29,30,255", ""),
     "cityscapes-train-ids": (f"{_numbered(_CITYSCAPES, range(19))} void=255", ""),
     "muad": (

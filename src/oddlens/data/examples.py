@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, overload
 
 import numpy as np
+from PIL import Image
 
 from oddlens.data.images import read_image
 from oddlens.errors import InputError, unknown_name
@@ -53,7 +54,7 @@ class Split(Sequence[Example]):
     """`task` says what is labelled, and is None without labels.
 
     `class_names` is empty where labels only say normal (0), UNKNOWN or VOID. `unknown` defines "unknown" in words,
-    and `notes` tell of any file that the reader left out.
+    and `notes` tell of any file that the reader left out. With a `size`, pictures and masks are resized to it.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Split(Sequence[Example]):
     class_names: tuple[str, ...] = ()
     unknown: str = ""
     notes: tuple[str, ...] = ()
+    size: tuple[int, int] | None = None
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -75,7 +77,20 @@ class Split(Sequence[Example]):
             return replace(self, entries=self.entries[index])
         entry = self.entries[index]
         image = read_image(entry.image) if isinstance(entry.image, Path) else entry.image
-        return Example(entry.name, image, entry.read_labels())
+        labels = entry.read_labels()
+        if self.size is not None:
+            if isinstance(labels, Boxes):
+                raise InputError(f"{self.name} has boxes, which cannot follow a resize: leave the size out.")
+            image = np.array(Image.fromarray(image).resize(self.size[::-1], Image.Resampling.BILINEAR))
+            if isinstance(labels, np.ndarray):
+                mask = Image.fromarray(labels.astype(np.int32)).resize(self.size[::-1], Image.Resampling.NEAREST)
+                labels = np.array(mask, np.int16)
+        return Example(entry.name, image, labels)
+
+    def without_unknowns(self) -> "Split":
+        """The same pictures, with whatever is UNKNOWN as VOID."""
+        table = np.array([*range(max(1, len(self.class_names))), VOID, VOID], np.int16)
+        return replace(self, entries=self._entries_through(table), unknown="")
 
     def holding_out(self, classes: Iterable[str | int]) -> "Split":
         """The same pictures with these classes, by name or number, as UNKNOWN. The others are renumbered from 0."""
@@ -94,10 +109,13 @@ class Split(Sequence[Example]):
         others = ", ".join(name for name in self.class_names if name not in numbers)
         return replace(
             self,
-            entries=[replace(entry, labels=partial(_renumbered, entry, table)) for entry in self.entries],
+            entries=self._entries_through(table),
             class_names=tuple(names),
             unknown="; ".join(filter(None, [self.unknown, others and f"held out: {others}"])),
         )
+
+    def _entries_through(self, table: np.ndarray) -> list[Entry]:
+        return [replace(entry, labels=partial(_renumbered, entry, table)) for entry in self.entries]
 
     def _class_name(self, item: str | int) -> str:
         if not self.class_names:

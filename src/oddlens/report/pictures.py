@@ -1,6 +1,6 @@
 """The report's figures that show the data itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -55,7 +55,7 @@ def scenes(found: Evaluation) -> Figure | None:
     return figure
 
 
-def _mistakes(found: Evaluation, views: Sequence[View]) -> Figure | None:
+def _mistakes(found: Evaluation, views: Sequence[View], mark: Callable[[Axes, View], None]) -> Figure | None:
     if not views:
         return None
     with_maps = views[0].maps is not None
@@ -65,15 +65,27 @@ def _mistakes(found: Evaluation, views: Sequence[View]) -> Figure | None:
         axes[0, number].set_title(f"{number + 1}: score {view.value:.3g}")
         if view.truth is not None:
             _show_map(axes[1, number], found, view, next(iter(found.scores)))
-            outlined = view.truth == UNKNOWN
-            for panel in axes[:, number] if outlined.any() and min(outlined.shape) > 1 else ():
-                panel.contour(outlined, [0.5], colors="cyan", linewidths=0.7)
+            for panel in axes[:, number]:
+                mark(panel, view)
     return figure
 
 
+def _outline_unknowns(panel: Axes, view: View) -> None:
+    unknown = np.asarray(view.truth) == UNKNOWN
+    if unknown.any() and min(unknown.shape) > 1:
+        panel.contour(unknown, [0.5], colors="cyan", linewidths=0.7)
+
+
+def _ring_peak(panel: Axes, view: View) -> None:
+    assert view.maps is not None
+    normal = np.where(np.asarray(view.truth) >= 0, next(iter(view.maps.values())), -np.inf)
+    row, column = np.unravel_index(normal.argmax(), normal.shape)
+    panel.plot(column, row, "o", color="cyan", fillstyle="none", markersize=16, scalex=False, scaley=False)
+
+
 def misses(found: Evaluation) -> Figure | None:
-    return _mistakes(found, found.misses)
+    return _mistakes(found, found.misses, _outline_unknowns)
 
 
 def false_alarms(found: Evaluation) -> Figure | None:
-    return _mistakes(found, found.false_alarms)
+    return _mistakes(found, found.false_alarms, _ring_peak)

@@ -61,11 +61,13 @@ class Table:
         style = COLUMNS[key][1]
         return "-" if value is None else f"{100 * value:.2f}" if style == "%" else format(value, style)
 
+    def part(self, name: str) -> "Table":
+        """The rows with this first label, without it."""
+        return Table(self.labels[1:], self.keys, [row for row in self.rows if row[self.labels[0]] == name])
+
     def is_best(self, row: Mapping[str, Any], key: str) -> bool:
-        """Among the rows that differ from it only in their last label."""
-        peers = [other for other in self.rows if all(other[label] == row[label] for label in self.labels[:-1])]
         sign = COLUMNS[key][2]
-        values = {sign * other[key] for other in peers if other.get(key) is not None}
+        values = {sign * other[key] for other in self.rows if other.get(key) is not None}
         return len(values) > 1 and row.get(key) is not None and sign * row[key] == max(values)
 
     def __str__(self) -> str:
