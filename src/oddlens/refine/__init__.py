@@ -2,9 +2,25 @@
 
 from collections.abc import Callable
 
+from oddlens.refine.affinity import FeatureSmoothing
 from oddlens.refine.base import Refinement
 from oddlens.refine.blur import AveragePool, GaussianSmoothing
+from oddlens.refine.edges import CompactCRF, GuidedUpsampling
 
-STEPS: dict[str, Callable[[], Refinement]] = {"average": AveragePool, "gaussian": GaussianSmoothing}
+STEPS: dict[str, Callable[[], Refinement]] = {
+    "average": AveragePool,
+    "gaussian": GaussianSmoothing,
+    "crf": CompactCRF,
+    "affinity": FeatureSmoothing,
+    "guided": GuidedUpsampling,
+}
 
-__all__ = ["STEPS", "AveragePool", "GaussianSmoothing", "Refinement"]
+__all__ = [
+    "STEPS",
+    "AveragePool",
+    "CompactCRF",
+    "FeatureSmoothing",
+    "GaussianSmoothing",
+    "GuidedUpsampling",
+    "Refinement",
+]
