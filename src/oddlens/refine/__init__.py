@@ -6,6 +6,7 @@ from oddlens.refine.affinity import FeatureSmoothing
 from oddlens.refine.base import Refinement
 from oddlens.refine.blur import AveragePool, GaussianSmoothing
 from oddlens.refine.edges import CompactCRF, GuidedUpsampling
+from oddlens.refine.recall import Dilation, GroundPrior
 
 STEPS: dict[str, Callable[[], Refinement]] = {
     "average": AveragePool,
@@ -13,14 +14,18 @@ STEPS: dict[str, Callable[[], Refinement]] = {
     "crf": CompactCRF,
     "affinity": FeatureSmoothing,
     "guided": GuidedUpsampling,
+    "dilate": Dilation,
+    "ground": GroundPrior,
 }
 
 __all__ = [
     "STEPS",
     "AveragePool",
     "CompactCRF",
+    "Dilation",
     "FeatureSmoothing",
     "GaussianSmoothing",
+    "GroundPrior",
     "GuidedUpsampling",
     "Refinement",
 ]

@@ -13,6 +13,7 @@ from oddlens.scores.distances import KNN, Mahalanobis
 from oddlens.scores.dropout import HeadDropout
 from oddlens.scores.logits import MSP, SML, Energy, Entropy, MaxLogit, RbA
 from oddlens.scores.presets import default_score
+from oddlens.scores.recall import dropout_vim
 from oddlens.scores.semantic import MultiLayerEnergy, SemanticEnergy
 from oddlens.scores.subspace import NECO, OriginalNECO, ViM, hybrid
 
@@ -32,6 +33,7 @@ SCORES: dict[str, Callable[..., Score]] = {
     "vim": ViM,
     "neco-original": OriginalNECO,
     "head-dropout": HeadDropout,
+    "dropout-vim": dropout_vim,
     "semantic-energy": SemanticEnergy,
     "multi-layer-energy": MultiLayerEnergy,
 }
