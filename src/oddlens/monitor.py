@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from oddlens import distributed
 from oddlens.adapters import Adapter, Output, Task, discover, make_adapter, placement
 from oddlens.adapters.base import Wiring
-from oddlens.adapters.conventions import complete, published_classes, published_settings
+from oddlens.adapters.conventions import complete, names_by_label, published_classes, published_settings
 from oddlens.batches import batch_pixels, batches, open_source
 from oddlens.calibration import find_decision
 from oddlens.data.splits import Split
@@ -53,7 +53,7 @@ class Monitor(Watcher):
         self.model = model
         self.spec: str | None = None  # where the model can be fetched again, if anywhere
         self.half_precision = True  # on CUDA; scores stay in float32
-        self.class_names = tuple(class_names) or published_classes(model)
+        self.class_names = names_by_label(model, tuple(class_names)) or published_classes(model)
         self.sample_size = sample_size
         self.sample: Sample | None = None
         given = preprocess.model_dump(exclude_unset=True) if preprocess else {}
@@ -97,13 +97,8 @@ class Monitor(Watcher):
         if not wirings:
             raise InputError("There are no images to fit on: give a folder, a Dataset or batches that hold some.")
         self.wire(wirings[0])
-        if (
-            names
-            and not self.class_names
-            and len(names) == sample.evidence.logits.shape[1]
-            and source.task == self.task
-        ):
-            self.class_names = () if self.task == "boxes" else names
+        if names and len(names) == sample.evidence.logits.shape[1] and source.task == self.task != "boxes":
+            self.class_names = self.class_names or names
         return self.fit_sample(sample)
 
     def fit_sample(self, sample: Sample) -> Self:

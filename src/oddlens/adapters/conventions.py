@@ -52,6 +52,13 @@ def complete(preprocess: Preprocess, wiring: Wiring) -> Preprocess:
     return Preprocess(**settings)
 
 
+def names_by_label(model: nn.Module, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Faster R-CNN's labels count from 1, and lists of its classes often leave out the background."""
+    heads = find_roi_heads(model)
+    labels = getattr(getattr(heads.box_predictor, "cls_score", None), "out_features", 0) if heads else 0
+    return ("background", *names) if names and len(names) == labels - 1 else names
+
+
 def published_classes(model: nn.Module) -> tuple[str, ...]:
     names = getattr(getattr(model, "config", None), "id2label", None) or {}
     return tuple(str(names.get(label, label)) for label in range(max(names, default=-1) + 1))

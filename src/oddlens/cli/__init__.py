@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from oddlens.cli import evaluate, monitors, scan, train
+from oddlens.cli import demo, evaluate, monitors, scan, train
 
 app = typer.Typer(
     help="Show where a vision model is looking at something it does not know.",
@@ -47,7 +47,16 @@ def _fail(message: str) -> None:
     raise typer.Exit(1)
 
 
-for _job in (scan.scan, monitors.fit, monitors.calibrate, evaluate.evaluate, train.train, monitors.export, monitors.info):
+for _job in (
+    scan.scan,
+    monitors.fit,
+    monitors.calibrate,
+    evaluate.evaluate,
+    train.train,
+    monitors.export,
+    monitors.info,
+    demo.demo,
+):
     _command(_job)
 
 

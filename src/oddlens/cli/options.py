@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +23,11 @@ Encoding = Annotated[str | None, Option(help="What the masks' values mean, where
 Every = Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame. Neighbouring frames add little.")]
 OutFile = Annotated[Path, Option(help="The file to write.")]
 OutFolder = Annotated[Path, Option(help="The folder for the results.")]
+
+
+def run_folder(name: str, usable: Callable[[Path], bool]) -> Path:
+    """`runs/name`, else the first usable of `runs/name-2`, `runs/name-3` and so on."""
+    return next(filter(usable, (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))))
 
 
 def tell(message: str) -> None:

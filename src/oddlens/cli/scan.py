@@ -1,12 +1,11 @@
 """`scan`."""
 
-from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from oddlens.cli.options import Device, Model, MonitorName, Overwrite, tell
+from oddlens.cli.options import Device, Model, MonitorName, Overwrite, run_folder, tell
 
 
 def scan(
@@ -32,10 +31,8 @@ def scan(
     from oddlens.loading import load
 
     scanning.sources.find_sources(inputs)  # a mistyped path should not wait for the model
-    if out is None:
-        names = (f"scan-{inputs[0].resolve().stem}{f'-{number}' if number > 1 else ''}" for number in count(1))
-        folders = (Path("runs", name) for name in names)
-        out = next(folder for folder in folders if overwrite or not (folder / scanning.FINDINGS).exists())
+    name = f"scan-{inputs[0].resolve().stem}"
+    out = out or run_folder(name, lambda folder: overwrite or not (folder / scanning.FINDINGS).exists())
     watcher = load(monitor, model, device=device)
     if region not in (None, "road"):
         watcher.watch_region(region)

@@ -50,7 +50,7 @@ def read_video(path: Path) -> Iterator[VideoFrame]:
             if not container.streams.video:
                 raise InputError(f"{path} has no picture: give a video or an image.")
             stream = container.streams.video[0]
-            check_size(stream.height or 1, stream.width or 1, path)
+            check_size(stream.codec_context.height or 1, stream.codec_context.width or 1, path)
             period, start, packets = 1 / float(stream.guessed_rate or 25), None, 0
             for packet in container.demux(stream):
                 packets += packet.size > 0
@@ -96,9 +96,9 @@ class VideoWriter:
             # No B-frames, so that separately written pieces can be joined without encoding them again.
             options = {"preset": "ultrafast", "crf": "23", "tune": "zerolatency"}
             self._stream = self._container.add_stream("libx264", options=options)
-            self._stream.height, self._stream.width = (side + side % 2 for side in pixels.shape[:2])
-            self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", Fraction(1, _TICKS)
-            self._stream.codec_context.thread_count = 1
+            codec = self._stream.codec_context
+            codec.height, codec.width = (side + side % 2 for side in pixels.shape[:2])
+            codec.pix_fmt, codec.time_base, codec.thread_count = "yuv420p", Fraction(1, _TICKS), 1
         frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
         self._tick = max(self._tick + 1, round(seconds * _TICKS))
         frame.pts, frame.time_base = self._tick, Fraction(1, _TICKS)

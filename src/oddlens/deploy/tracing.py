@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from oddlens.adapters import Output
 from oddlens.adapters.base import evaluating
 from oddlens.decisions import Decision
+from oddlens.deploy.substitutes import PoolingAtAnySize, resizing_in_float64
 from oddlens.errors import ModelError, OddlensError, first_line
 from oddlens.evidence import Evidence
 from oddlens.monitor import Monitor
@@ -39,12 +40,13 @@ def trace(monitor: Monitor, record: ExportRecord, frames: Tensor) -> list[onnx.M
         return {"inputs": monitor.preprocess(given["image"])}
 
     def model(given: Named) -> Named:
-        return _flattened(monitor.adapter(given["inputs"]))
+        with PoolingAtAnySize():
+            return _flattened(monitor.adapter(given["inputs"]))
 
     def after(given: Named) -> Named:
         return _answers(monitor, record, given)
 
-    with torch.no_grad(), evaluating(monitor.model):
+    with torch.no_grad(), evaluating(monitor.model), resizing_in_float64(monitor.model):
         inputs = before(image)
         evidence = model(inputs)
         if boxes:  # the example may hold no box
