@@ -12,6 +12,7 @@ from torch import Tensor
 from oddlens import distributed
 from oddlens.errors import InputError, ModelError
 from oddlens.evidence import Evidence
+from oddlens.moments import column_mean, moments, solve
 
 DEFAULT_ROWS = 250_000
 Keys = NDArray[np.uint64]
@@ -66,6 +67,7 @@ class Sample:
             if mask is not None:
                 wanted &= mask.flatten().cpu().numpy()
         offered = np.flatnonzero(wanted)
+        offered = offered[np.argsort(keys[offered])]
         chosen, slots = self._admit(keys[offered])
         if not len(slots):
             return
@@ -82,9 +84,10 @@ class Sample:
 
     def merge(self, other: "Sample") -> None:
         self.of_pixels |= other.of_pixels
-        chosen, slots = self._admit(other._keys)
+        order = np.argsort(other._keys)
+        chosen, slots = self._admit(other._keys[order])
         if len(slots):
-            self._store(slots, [column[torch.from_numpy(chosen)] for column in other._columns])
+            self._store(slots, [column[torch.from_numpy(order[chosen])] for column in other._columns])
 
     def merge_processes(self) -> None:
         """Become the sample of every process's rows. Only the rows that stay are sent."""
@@ -111,21 +114,21 @@ class Sample:
         return chosen, slots
 
     def _store(self, slots: NDArray[np.intp], rows: list[Tensor]) -> None:
+        """`rows` come in hash order."""
+        if not self._columns:
+            self._columns = rows
+            return
         # Pages that are never written cost no memory, so the full capacity is reserved at once.
-        self._columns = [
-            held if held is not None and len(held) == self.capacity else self._reserve(held, new)
-            for held, new in zip(self._columns or [None] * len(rows), rows, strict=True)
-        ]
+        self._columns = [held if len(held) == self.capacity else self._reserved(held) for held in self._columns]
         for column, new in zip(self._columns, rows, strict=True):
             column.index_copy_(0, torch.from_numpy(slots), new)
         self._sorted = False
-        for statistic in ("mean", "covariance", "head"):
+        for statistic in ("mean", "_moments", "head"):
             self.__dict__.pop(statistic, None)
 
-    def _reserve(self, held: Tensor | None, like: Tensor) -> Tensor:
-        column = like.new_empty(self.capacity, *like.shape[1:])
-        if held is not None:
-            column[: len(held)] = held
+    def _reserved(self, held: Tensor) -> Tensor:
+        column = held.new_empty(self.capacity, *held.shape[1:])
+        column[: len(held)] = held
         return column
 
     def _reorder(self, order: NDArray[np.intp]) -> None:
@@ -157,9 +160,13 @@ class Sample:
         return column_mean(self.evidence.features)
 
     @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        return moments(self.evidence.features, self.mean, self.evidence.logits)
+
+    @property
     def covariance(self) -> Tensor:
         """Of the features, in float64. Scores that need it share one computation."""
-        return covariance(self.evidence.features, self.mean)
+        return self._moments[0]
 
     @cached_property
     def head(self) -> tuple[Tensor, Tensor]:
@@ -167,28 +174,8 @@ class Sample:
 
         This recovers a linear last layer, and gives the nearest linear one for a 3x3 or summed head.
         """
-        features, logits = self.evidence.features, self.evidence.logits
-        centre = column_mean(logits)
-        blocks = zip(features.split(_BLOCK), logits.split(_BLOCK), strict=True)
-        cross = torch.stack([(z - centre).T @ (h - self.mean) for h, z in blocks]).sum(0) / len(self)
-        weight = cross @ torch.linalg.pinv(self.covariance, hermitian=True, rtol=1e-10)
-        return weight, centre - weight @ self.mean
-
-
-_BLOCK = 4096
-
-
-def column_mean(rows: Tensor) -> Tensor:
-    return torch.stack([block.double().sum(0) for block in rows.split(_BLOCK)]).sum(0) / len(rows)
-
-
-def covariance(rows: Tensor, mean: Tensor) -> Tensor:
-    """In float64, a block at a time, so that no float64 copy of `rows` exists."""
-    total = mean.new_zeros(len(mean), len(mean))
-    for block in rows.split(_BLOCK):
-        centred = block - mean
-        total.addmm_(centred.T, centred)
-    return total / len(rows)
+        weight = solve(*self._moments)
+        return weight, column_mean(self.evidence.logits) - weight @ self.mean
 
 
 def _take(tensor: Tensor, image: Tensor, position: Tensor) -> Tensor:

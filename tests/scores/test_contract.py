@@ -5,7 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
+from scipy.stats import spearmanr
 from score_oracles import ORACLES, Rows, head_dropout, hybrid
+from sklearn.preprocessing import normalize
 
 from oddlens import Evidence, Sample
 from oddlens.errors import InputError, NotFittedError
@@ -131,3 +134,39 @@ def test_knn_does_not_take_a_normal_row_for_its_own_neighbour():
 def test_a_mistyped_score_is_named(text, cause):
     with pytest.raises(InputError, match=cause):
         make_score(text)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "mahalanobis", "vim", "knn", "knn:k=20"])
+def test_wide_features_take_faster_paths_to_the_same_answer(name):
+    features = torch.randn(14_000, 200) * torch.linspace(2, 0.1, 200) + 1
+    everything = Evidence(features, features @ torch.randn(CLASSES, 200).T / 10)
+    normal, fresh = as_rows(everything[100:]), as_rows(everything[:100])
+    score = make_score(name)
+    score.fit(Sample.of(everything[100:]))
+    if name == "knn:k=20":
+        expected = np.sort(cdist(normalize(fresh.h), normalize(normal.h)))[:, 19]
+    else:
+        expected = ORACLES[name](normal, fresh)
+    # ViM takes its scale from a part of the rows.
+    np.testing.assert_allclose(score(everything[:100]), expected, atol=0.02 if name == "vim" else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["msp", "max-logit", "entropy", "energy", "mahalanobis", "knn:k=5", "vim"])
+def test_ranks_inputs_as_pytorch_ood_does(name):
+    from pytorch_ood import detector
+
+    weight, bias = 2 * torch.eye(CLASSES, WIDTH), torch.linspace(-0.2, 0.2, CLASSES)
+    peer = {
+        "msp": detector.MaxSoftmax(None),
+        "max-logit": detector.MaxLogit(None),
+        "entropy": detector.Entropy(None),
+        "energy": detector.EnergyBased(None),
+        "mahalanobis": detector.Mahalanobis(None),
+        "knn:k=5": detector.KNN(None, k=5),
+        "vim": detector.ViM(None, WIDTH // 2, weight, bias),
+    }[name]
+    if hasattr(peer, "predict_logits"):
+        theirs = peer.predict_logits(MIXED.logits)
+    else:
+        theirs = peer.fit_features(NORMAL.features, NORMAL.logits.argmax(1)).predict_features(MIXED.features)
+    assert spearmanr(fitted(name)(MIXED), theirs).statistic > 0.9999

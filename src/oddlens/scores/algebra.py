@@ -1,16 +1,31 @@
 """Linear algebra that several scores share, on channel-first `[B,D,P]` tensors."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from oddlens.errors import InputError
+from oddlens.moments import noise_floor
+from oddlens.products import project
 
+__all__ = ["EPSILON", "contenders", "length", "principal_axes", "project", "unit"]
 EPSILON = 1e-12
 
 
-def project(matrix: Tensor, columns: Tensor) -> Tensor:
-    """`[O,D]` times `[B,D,P]`, as `[B,O,P]`."""
-    return torch.bmm(matrix.expand(columns.shape[0], -1, -1), columns)
+def contenders(values: Tensor, k: int) -> Tensor:
+    """Fewer of `[B,N,P]` along axis 1, among them the k largest: those lie in the k groups with the largest maxima."""
+    if k == 1:
+        return values.amax(1, keepdim=True)
+    count = 64 * math.ceil(math.sqrt(k * values.shape[1]) / 64)  # `amax` is fast on multiples of 64
+    size = values.shape[1] // count
+    if size < 2:
+        return values
+    whole = size * count
+    groups = values.mT[..., :whole].unflatten(2, (size, -1))
+    best = groups.amax(2).topk(k, sorted=False).indices
+    chosen = groups.gather(3, best[:, :, None].expand(-1, -1, size, -1)).flatten(2)
+    return torch.cat([chosen, values.mT[..., whole:]], 2).mT
 
 
 def length(columns: Tensor) -> Tensor:
@@ -29,7 +44,7 @@ def principal_axes(covariance: Tensor, rank: int | None, most: int | None = None
     lies outside them is rounding noise.
     """
     variances, axes = torch.linalg.eigh(covariance)
-    spanned = int((variances > 1e-10 * variances[-1]).sum())
+    spanned = int((variances > noise_floor(len(variances)) * variances[-1]).sum())
     if rank is None:
         rank = min(len(variances) // 2, most or len(variances))
         rank = max(1, rank if rank < spanned else spanned // 2)

@@ -5,9 +5,12 @@ from torch import Tensor
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
-from oddlens.sample import Sample, column_mean, covariance
-from oddlens.scores.algebra import project, unit
+from oddlens.moments import column_mean, moments
+from oddlens.sample import Sample
+from oddlens.scores.algebra import contenders, project, unit
 from oddlens.scores.base import Score, pointwise
+
+_BANK_PART = 12_800  # a tile's cosines to this many neighbours are small enough for the allocator to reuse
 
 
 class Mahalanobis(Score):
@@ -31,13 +34,13 @@ class Mahalanobis(Score):
         if self.normalise:
             features = unit(features)
             mean = column_mean(features)
-            total = covariance(features, mean)
+            total, _ = moments(features, mean)
         else:
             mean, total = sample.mean, sample.covariance
         _, groups, counts = sample.labels.unique(return_inverse=True, return_counts=True)
         centres = mean.new_zeros(len(counts), len(mean))
         for block, members in zip(features.split(4096), groups.split(4096), strict=True):
-            centres.index_add_(0, members, block - mean)
+            centres += torch.zeros_like(centres).float().index_add_(0, members, block - mean.float())
         centres /= counts[:, None]
         variances, axes = torch.linalg.eigh(total - centres.T * (counts.double() / len(features)) @ centres)
         # The floor keeps dead and duplicated channels, and directions that few rows never reached, finite.
@@ -85,13 +88,14 @@ class KNN(Score):
         return torch.cat([self._distance(block.T[None], k)[0] for part, k in parts for block in part.split(512)])
 
     def row_width(self) -> int:
-        return len(self.neighbours)
+        return min(len(self.neighbours), _BANK_PART)
 
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
         return self._distance(evidence.features, self.k)
 
     def _distance(self, features: Tensor, k: int) -> Tensor:
-        cosines = project(self.neighbours, unit(features))
-        cosine = cosines.amax(1) if k == 1 else cosines.topk(k, 1).values[:, -1]
+        features = unit(features)
+        cosines = torch.cat([contenders(project(part, features), k) for part in self.neighbours.split(_BANK_PART)], 1)
+        cosine = cosines.amax(1) if k == 1 else contenders(cosines, k).topk(k, 1, sorted=False).values.amin(1)
         return (2 - 2 * cosine).clamp_min(1e-12).sqrt()

@@ -11,6 +11,7 @@ from oddlens.scores.base import Score, pointwise, standardized
 from oddlens.scores.logits import Energy
 
 _MOST_COMPONENTS = 64
+_SCALE_ROWS = 8192  # a mean of this many is within a fraction of a percent
 
 
 class NECO(Score):
@@ -94,7 +95,7 @@ class ViM(Score):
         offset = sample.mean - origin
         _, residual = principal_axes(sample.covariance + offset.outer(offset), self.rank)
         self.origin = origin.float()[:, None]
-        blocks = sample.evidence.features.split(2048)
+        blocks = sample.evidence.features[:_SCALE_ROWS].split(1024)
         lengths = torch.cat([length(project(residual, block.T[None] - self.origin))[0] for block in blocks])
         # The absolute value keeps the sign rule for a model whose largest logits are negative.
         self.residual = residual * (logits.amax(1).mean() / lengths.mean()).abs()
