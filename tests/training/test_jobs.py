@@ -75,6 +75,9 @@ def test_detector_learns_and_fine_tuning_changes_only_its_classification_layer(t
     )
     changed = {name.split(".", 3)[-1] for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"cls_score.weight", "cls_score.bias"}
+    saved = load_checkpoint(tmp_path / "se/model.safetensors")
+    frame = torch.from_numpy(np.array(Image.open(toys / "boxes/images/1.png")))
+    assert saved.class_names[saved.model(saved.preprocess(frame[None]))[0]["labels"][0]] == "blue"
 
 
 def test_torchvision_detector_trains_with_its_backbone_frozen(toys, tmp_path):

@@ -15,7 +15,8 @@ from oddlens.scores.base import Score
 from oddlens.scores.logits import Energy
 from oddlens.scores.semantic import MultiLayerEnergy, SemanticEnergy, class_means, moved_means
 
-QUANTILES = (0.5, 0.5)
+# Margins well apart did far better than the medians on held-out outliers.
+QUANTILES = (0.1, 0.95)
 
 
 class EnergyHinge(Loss):

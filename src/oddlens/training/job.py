@@ -68,6 +68,8 @@ def starting_point(recipe: Recipe, models: tuple[type[Part], ...], class_names: 
     """The checkpoint that `start` names, or else a new model of one of these classes."""
     if not class_names:
         raise InputError(f"{recipe.data.train} has no class labels: train on a labelled data set.")
+    # A detector's labels count from 1, and a checkpoint's names are looked up by label.
+    names = ("background", *class_names) if recipe.task == "detector" else class_names
     if recipe.start is None:
         settings, kinds = dict(recipe.model), {model.__name__: model for model in models}
         kind = str(settings.pop("kind"))
@@ -80,11 +82,11 @@ def starting_point(recipe: Recipe, models: tuple[type[Part], ...], class_names: 
             settings["backbone"] = construct(Backbone, backbone, "model.backbone")
             preprocess = _fitting(preprocess, settings["backbone"].stride)
         model = construct(kinds[kind], settings, "model", classes=len(class_names))
-        return Checkpoint(model, preprocess, class_names)
+        return Checkpoint(model, preprocess, names)
     if not recipe.start.is_file():
         raise InputError(f"There is no model to start from at {recipe.start}: train it first, without --method.")
     start = load_checkpoint(recipe.start)
-    if not isinstance(start.model, models) or start.class_names != class_names:
+    if not isinstance(start.model, models) or start.class_names != names:
         raise InputError(
             f"{recipe.start} is not a {recipe.task} for the classes of {recipe.data.train}: start from one that is."
         )

@@ -34,7 +34,8 @@ class SupervisedJob(Job):
             self.weights.append(table.weight)
             self.losses.append(construct(LOSSES[name], table.model_extra or {}, f"losses.{name}", head=self.classify))
         self.uses_outliers = any(LOSSES[name].needs_outliers for name in recipe.losses)
-        self.class_weights = torch.ones(len(checkpoint.class_names), device=device)
+        classes = len(checkpoint.class_names) - (recipe.task == "detector")  # the background is no class
+        self.class_weights = torch.ones(classes, device=device)
 
     @abstractmethod
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
