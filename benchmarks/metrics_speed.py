@@ -1,4 +1,4 @@
-"""OOD metrics on 14.6 million pixels, beside pytorch-ood's: python benchmarks/metrics_speed.py"""
+"""OOD metrics on 14.6 million pixels, beside pytorch-ood's, in CPU time: python benchmarks/metrics_speed.py"""
 
 import statistics
 import time
@@ -15,9 +15,9 @@ FRAMES = (112, 256, 512)  # miniMUAD's test split
 def seconds(work, repeats):
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = time.process_time()
         work()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return statistics.median(times)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from oddlens.cli.options import Device, Encoding, Model, MonitorName, OutFolder, Overwrite
+from oddlens.cli.options import Device, Encoding, Model, MonitorName, OutFolder, Overwrite, tell
 
 
 class Track(StrEnum):
@@ -47,8 +47,8 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure how well scores find the unknown, and write results.json and report.html."""
-    from oddlens import distributed, evaluation, report
-    from oddlens.loading import load, new_monitor
+    from oddlens import evaluation, report
+    from oddlens.loading import load
 
     track_name, held = track and track.value, hold_out or ()
     report.refuse_output(out, overwrite or submission is not None)
@@ -56,13 +56,14 @@ def evaluate(
     if score or fit:
         watcher = evaluation.with_scores(watcher, score or (), fit, encoding=encoding, hold_out=held)
     if submission is not None:
-        print(f"Saved {evaluation.write_submission(watcher, data, out, submission, track_name, overwrite=overwrite)}")
+        tell(f"Saved {evaluation.write_submission(watcher, data, out, submission, track_name, overwrite=overwrite)}")
         return
-    members = [new_monitor(spec, device=device) for spec in member or ()]
-    baselines: list[evaluation.Baseline] = [evaluation.Ensemble([watcher, *members])] if members else []
+    baselines: list[evaluation.Baseline] = [evaluation.Ensemble.around(watcher, member)] if member else []
     baselines += [evaluation.MCDropout(watcher, passes) for passes in mc_dropout or ()]
     baselines += [evaluation.ODIN(watcher)] if odin else []
-    scalers = temperatures and evaluation.fit_temperatures(watcher, temperatures, encoding=encoding, hold_out=held)
+    scalers = None
+    if temperatures:
+        scalers = evaluation.fit_temperatures(watcher, temperatures, encoding=encoding, hold_out=held)
     found = evaluation.evaluate(
         watcher,
         data,
@@ -76,5 +77,4 @@ def evaluate(
     found.results["monitor"] = Path(monitor).name
     title = f"{Path(monitor).name} on {found.results['data']['name']}"
     page = report.write_report(found, out, title=title, pdf=pdf, overwrite=overwrite)
-    if distributed.rank() == 0:
-        print(f"{report.main_table(found.results)}\nReport: {page}")
+    tell(f"{report.main_table(found.results)}\nReport: {page}")

@@ -30,8 +30,8 @@ def open_labelled_images(path: Path) -> Split | None:
     if (root / "meta").is_file() and path.is_file() and part in ("train", "test"):
         return _cifar(path, [part], "meta", "fine_label")
     if (root / "labels" / f"{part}1.txt").is_file() and (root / "images").is_dir():
-        files = [_listed_file(root / "images", line) for _, line in listed_lines(root / "labels" / f"{part}1.txt")]
-        return class_folders(root / "images", [Path(file) for file in files])
+        photos = [_listed_file(root / "images", line) for _, line in listed_lines(root / "labels" / f"{part}1.txt")]
+        return class_folders(root / "images", photos)
     if (root / "categories_places365.txt").is_file() and part in _PLACES:
         return _places(root, part)
     if (path / "batches.meta").is_file() or ((path / "meta").is_file() and (path / "test").is_file()):

@@ -1,7 +1,7 @@
 """Methods that run a model more than once. They are measured beside a monitor, on the same pictures."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from oddlens.adapters.base import evaluating, placement
 from oddlens.batches import batch_pixels
 from oddlens.errors import InputError, ModelError
 from oddlens.evidence import Evidence
+from oddlens.models.spec import load_model, published_name
 from oddlens.monitor import Monitor
 from oddlens.scores import MSP
 from oddlens.scores.logits import entropy
@@ -80,6 +81,19 @@ class Ensemble(Baseline):
             raise InputError("The ensemble's members have different classes: train them on the same ones.")
         self.members = [_checked(member, "An ensemble") for member in members]
         self.passes = len(members)
+
+    @classmethod
+    def around(cls, monitor: Monitor, specs: Iterable[str]) -> Self:
+        """The monitor's model and those that `specs` name. One that brings no preprocessing takes the monitor's."""
+        members = [_checked(monitor, "An ensemble")]
+        for spec in specs:
+            loaded = load_model(spec)
+            own = loaded.preprocess.model_fields_set or published_name(spec)
+            preprocess = loaded.preprocess if own else monitor.preprocess
+            members.append(
+                Monitor(loaded.model.to(monitor.device), preprocess=preprocess, class_names=loaded.class_names)
+            )
+        return cls(members)
 
     def __call__(self, pictures: Tensor) -> Answer:
         return _pooled(self.name, self._draws(pictures))

@@ -52,8 +52,8 @@ class Quality:
             colours = colours_on(logits, frames.pictures) if temperatures else None
             outputs |= {name: scaler(logits, colours) for name, scaler in temperatures.items()}
         for name, answer in answers.items():
-            if (logits := answer.log_probabilities) is not None:
-                outputs[name] = logits
+            if answer.log_probabilities is not None:
+                logits = outputs[name] = answer.log_probabilities
                 full = F.interpolate(logits, labels.shape[1:], mode="bilinear") if labels.ndim == 3 else logits
                 _add(self.confusions, name, confusion_matrix(full.max(1).indices, labels, classes))
         for name, logits in outputs.items():

@@ -46,14 +46,18 @@ def with_scores(
     """
     if not isinstance(monitor, Monitor):
         raise InputError("An export holds its scores alone: give the monitor file to choose or fit others.")
-    own = monitor.scores
+    own, wiring = monitor.scores, monitor.adapter.wiring
     chosen = {name: own.get(name, name) for name in names or own}
     changed = Monitor(
-        monitor.model, copy.deepcopy(chosen), preprocess=monitor.preprocess, class_names=monitor.class_names
+        monitor.model,
+        copy.deepcopy(chosen),
+        preprocess=monitor.preprocess,
+        head=wiring.heads,
+        class_names=monitor.class_names,
     )
     if normal is not None:
         return changed.fit(labelled_for(monitor, normal, encoding, hold_out))
-    changed.wire(monitor.adapter.wiring)
+    changed.wire(wiring)
     for name in chosen.keys() - own.keys():
         changed.scores[name] = make_score(name, monitor.task)
         if not changed.scores[name].fitted:

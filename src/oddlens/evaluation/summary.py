@@ -97,8 +97,8 @@ def rank_scores(protocol: Protocol, record: Record, places: Mapping[str, int], i
         into.histograms[score] = _histogram(stream, streams, [normals, *unknowns.values()])
     if resampled:
         moves = bootstrap(counts, sizes).reshape(len(data.streams), len(places), -1, len(MEASURES))
-        for found, own in zip(into.scores.values(), moves, strict=True):
-            for entry, moved in zip([found, *found["sets"].values()], [own.mean(0), *own], strict=True):
+        for found, by_place in zip(into.scores.values(), moves, strict=True):
+            for entry, moved in zip([found, *found["sets"].values()], [by_place.mean(0), *by_place], strict=True):
                 entry["intervals"] = {key: interval(entry[key], moved[:, n]) for n, key in enumerate(MEASURES)}
 
 

@@ -13,7 +13,7 @@ from oddlens.metrics.resampling import Points, sketch_ranks
 from oddlens.metrics.streaming import StreamingMetrics, ordered
 
 # Enough bins for metrics within 1e-4, and few enough that many scores stay cheap.
-CAPACITY = 1 << 18
+CAPACITY = 1 << 19
 
 
 def _new_stream() -> StreamingMetrics:

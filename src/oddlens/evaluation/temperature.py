@@ -74,7 +74,8 @@ def fit_temperatures(
 def _read(monitor: Monitor, data: Data, encoding: str | None, hold_out: Iterable[Any]) -> list[tuple[Tensor, ...]]:
     """The logits, colours and labels of each kept picture."""
     protocol = make_protocol(monitor, data, (), encoding, hold_out, ranking=False)
-    split, kept = protocol.sets[0], []
+    split = protocol.sets[0]
+    kept: list[tuple[Tensor, ...]] = []
     random = torch.Generator().manual_seed(0)
     split = split[:: -(-len(split) // _MOST_PICTURES[monitor.task])]
     for example in track(split, "Fitting temperatures", len(split)):
@@ -83,7 +84,7 @@ def _read(monitor: Monitor, data: Data, encoding: str | None, hold_out: Iterable
         if not protocol.has_classes_of(result) or result.logits is None:
             raise InputError(f"{split.name} is not labelled in the model's classes: fit temperatures on data that is.")
         logits, labels = result.logits.float().cpu(), torch.as_tensor(example.labels)[None].long().clamp_min(VOID)
-        parts = (logits, colours_on(logits, pictures), labels)
+        parts: tuple[Tensor, ...] = (logits, colours_on(logits, pictures), labels)
         if logits.ndim == 4:
             grid = (logits.shape[2], logits.shape[3])
             top, left = (int(torch.randint(max(1, side - _CROP + 1), (), generator=random)) for side in grid)

@@ -111,7 +111,8 @@ def ood_metrics(scores: Any, is_ood: Any) -> OodMetrics:
     values, is_unknown = flat_pair(scores, is_ood)
     flat = values.cpu().numpy()
     unknown = np.sort(flat[is_unknown.cpu().numpy()])
-    require_both(len(flat) - len(unknown), len(unknown))
+    normals = len(flat) - len(unknown)
+    require_both(normals, len(unknown))
     # Sorting bare values is many times faster than an argsort, and only the unknowns' places are needed.
     ranked = np.sort(flat)
     require_finite(ranked)
@@ -121,16 +122,16 @@ def ood_metrics(scores: Any, is_ood: Any) -> OodMetrics:
     shared = np.flatnonzero(ranked.take(through, mode="clip") == thresholds)
     through[shared] = np.searchsorted(ranked, thresholds[shared], "right")
     above = len(ranked) - through - (len(unknown) - counts.cumsum())
-    steps = (array[::-1] for array in (thresholds, counts, through - below - counts, above))
+    curve = Curve(thresholds[::-1], counts[::-1], (through - below - counts)[::-1], above[::-1], normals)
     unknown_sum = float(unknown.sum(dtype=np.float64))
     normal_sum = float(ranked.sum(dtype=np.float64)) - unknown_sum
-    return OodMetrics.of(Curve(*steps, normals=len(ranked) - len(unknown)), normal_sum, unknown_sum)
+    return OodMetrics.of(curve, normal_sum, unknown_sum)
 
 
 def flat_pair(scores: Any, is_ood: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Flat scores of at least float32 precision, and flat booleans."""
     values, labels = (
-        item.detach() if torch.is_tensor(item) else torch.from_numpy(np.require(item, requirements="CW"))
+        item.detach() if torch.is_tensor(item) else torch.from_numpy(np.require(item, requirements=("C", "W")))
         for item in (scores, is_ood)
     )
     if values.shape != labels.shape:

@@ -119,8 +119,9 @@ class StreamingMetrics:
         running = np.append(0, normal.counts.cumsum())
         below = running[np.searchsorted(normal.keys, unknown.keys)]
         through = running[np.searchsorted(normal.keys, unknown.keys, "right")]
-        steps = (array[::-1] for array in (thresholds, unknown.counts, through - below, running[-1] - through))
-        metrics = OodMetrics.of(Curve(*steps, normals=running[-1]), *sums.tolist())
+        tied, above = through - below, running[-1] - through
+        curve = Curve(thresholds[::-1], unknown.counts[::-1], tied[::-1], above[::-1], running[-1])
+        metrics = OodMetrics.of(curve, *sums.tolist())
         return _with_errors(metrics, blurred[0] if normal_positive else blurred[1][::-1])
 
     def counts_below(self, thresholds: np.ndarray) -> np.ndarray:

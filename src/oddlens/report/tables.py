@@ -99,6 +99,7 @@ def _as_text(value: Any) -> Any:
 
 def main_table(results: Mapping[str, Any]) -> Table:
     """Table I of the Energy-Aware NECO paper, extended. With several unknown sets it holds their mean."""
+    keys: tuple[str, ...]
     if results["level"] == "pixels":
         keys = (*_MAIN, "miou", "passes", "ms_per_frame")
     else:
