@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
+from oddlens.errors import InputError
+
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
 # Steps between convolutions, which would otherwise go back to float32 and return.
 _PASSAGES = ("Relu", "Clip", "MaxPool", "Resize", "Concat", "Add")
@@ -23,36 +25,32 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def quantise(model: onnx.ModelProto, inputs: Sequence[np.ndarray]) -> onnx.ModelProto:
-    """A convolutional model gets fixed ranges from normal `inputs`. Otherwise each run finds its own."""
+    """A convolutional model gets fixed ranges from normal `inputs`. A transformer finds its ranges on each run."""
     nodes = _feature_nodes(model.graph)
     sizes = {tensor.name: int(np.prod(tensor.dims)) for tensor in model.graph.initializer}
-    weights: Counter[bool] = Counter()
+    weights: Counter[str] = Counter()
     for node in nodes:
-        weights[node.op_type == "Conv"] += sizes.get(node.input[1], 0) if node.op_type in _PRODUCTS else 0
-    convolutional = weights[True] > weights[False]
-    names = [node.name for node in nodes]
+        weights[node.op_type] += sizes.get(node.input[1], 0) if node.op_type in _PRODUCTS else 0
+    # 7-bit weights cannot overflow the 16-bit sums of x86 processors that lack VNNI.
+    settings = {"per_channel": True, "reduce_range": True}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
-        if convolutional and inputs:
+        if weights["Conv"] < weights["MatMul"] + weights["Gemm"]:
+            names = [node.name for node in nodes]
+            others = [node.name for node in model.graph.node if node.name not in names]
+            quantization.quantize_dynamic(model, path, ["MatMul"], nodes_to_exclude=others, **settings)
+        elif inputs:
             quantization.quantize_static(
                 model,
                 path,
                 _Reader(inputs),
                 op_types_to_quantize=[*_PRODUCTS, *_PASSAGES],
-                nodes_to_quantize=[n.name for n in nodes if n.op_type in (*_PRODUCTS, *_PASSAGES)],
-                per_channel=True,
-                reduce_range=True,
+                nodes_to_quantize=[node.name for node in nodes if node.op_type in (*_PRODUCTS, *_PASSAGES)],
                 activation_type=quantization.QuantType.QUInt8,
+                **settings,
             )
         else:
-            quantization.quantize_dynamic(
-                model,
-                path,
-                op_types_to_quantize=["Conv"] if convolutional else ["MatMul"],
-                nodes_to_exclude=[n.name for n in model.graph.node if n.name not in names],
-                per_channel=True,
-                reduce_range=True,
-            )
+            raise InputError("--int8 takes the ranges of convolutions from normal frames: give some with --normal.")
         return onnx.load(path)
 
 

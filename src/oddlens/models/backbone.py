@@ -106,8 +106,13 @@ class Backbone(Part):
         """timm's token layout. Its own resizing of the positions is antialiased, which ONNX cannot repeat."""
         vit = self.vit
         placed = 0 if vit.no_embed_class else vit.num_prefix_tokens
-        positions = vit.pos_embed[:, placed:].mT.unflatten(2, vit.patch_embed.grid_size)
-        patches = patches + F.interpolate(positions, patches.shape[2:], mode="bicubic")
+        # Bicubic, as two products: onnxruntime takes as long to resize these channels as to run half of the blocks.
+        down, across = (
+            F.interpolate(torch.eye(own, device=patches.device)[None, None], (side, own), mode="bicubic")[0, 0]
+            for own, side in zip(vit.patch_embed.grid_size, patches.shape[2:], strict=True)
+        )
+        rows = down @ vit.pos_embed[0, placed:].float().reshape(down.shape[1], -1)
+        patches = patches + (across @ rows.unflatten(1, (across.shape[1], -1))).permute(2, 0, 1)
         prefix = torch.cat([token for token in (vit.cls_token, vit.reg_token) if token is not None], 1)
         prefix = prefix + vit.pos_embed[:, :placed] if placed else prefix
         return vit.norm_pre(torch.cat([prefix.expand(patches.shape[0], -1, -1), patches.flatten(2).mT], 1))

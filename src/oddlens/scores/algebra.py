@@ -9,7 +9,7 @@ from oddlens.errors import InputError
 from oddlens.moments import noise_floor
 from oddlens.products import project
 
-__all__ = ["EPSILON", "contenders", "length", "principal_axes", "project", "unit"]
+__all__ = ["EPSILON", "channel_sum", "contenders", "length", "principal_axes", "project", "unit"]
 EPSILON = 1e-12
 
 
@@ -28,9 +28,16 @@ def contenders(values: Tensor, k: int) -> Tensor:
     return torch.cat([chosen, values.mT[..., whole:]], 2).mT
 
 
+def channel_sum(columns: Tensor) -> Tensor:
+    if torch.compiler.is_exporting() and columns.ndim == 3:
+        # onnxruntime multiplies several times faster than it sums along a middle axis.
+        return project(columns.new_ones(1, columns.shape[1]), columns)[:, 0]
+    return columns.sum(1)
+
+
 def length(columns: Tensor) -> Tensor:
     # Several times faster than `norm` along a middle axis. The floor keeps the gradient finite at zero.
-    return (columns * columns).sum(1).clamp_min(1e-30).sqrt()
+    return channel_sum(columns * columns).clamp_min(1e-30).sqrt()
 
 
 def unit(columns: Tensor) -> Tensor:

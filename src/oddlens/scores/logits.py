@@ -6,6 +6,7 @@ from torch import Tensor
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
 from oddlens.sample import Sample
+from oddlens.scores.algebra import channel_sum
 from oddlens.scores.base import Score, pointwise
 
 
@@ -31,7 +32,7 @@ class Energy(LogitScore):
     def forward(self, evidence: Evidence) -> Tensor:
         logits = evidence.logits if self.temperature == 1 else evidence.logits / self.temperature
         top = logits.detach().amax(1, keepdim=True)
-        return -self.temperature * ((logits - top).exp_().sum(1).log() + top[:, 0])
+        return -self.temperature * (channel_sum((logits - top).exp_()).log() + top[:, 0])
 
 
 class MSP(LogitScore):
