@@ -26,6 +26,7 @@ from oddlens.training.schema import Outliers
 
 GROUND = "ground:road=3,pavement=4"
 STEPS = f"dilate+{GROUND}+gaussian:sigma=5"
+CHOSEN_STEPS = f"{GROUND}+gaussian:sigma=5"
 CANDIDATES = [
     "hybrid",
     "hybrid+gaussian:sigma=5",
@@ -36,7 +37,7 @@ CANDIDATES = [
     "dropout-vim+crf",
     "dropout-vim+gaussian:sigma=5",
     "dropout-vim+dilate+gaussian:sigma=5",
-    f"dropout-vim+{GROUND}+gaussian:sigma=5",
+    f"dropout-vim+{CHOSEN_STEPS}",
     f"dropout-vim+{STEPS}",
     f"dropout-vim+dilate:reach=2+{GROUND}+gaussian:sigma=7",
     f"dropout-vim+dilate+{GROUND},weight=1+gaussian:sigma=5",
@@ -89,7 +90,7 @@ class RefinedEnsemble(Ensemble):
 
 
 def control(members):
-    monitor, baselines = with_scores(members[0], ["entropy"]), [RefinedEnsemble(members, STEPS)]
+    monitor, baselines = with_scores(members[0], ["entropy"]), [RefinedEnsemble(members, CHOSEN_STEPS)]
     found = evaluate(monitor, camvid("test"), "data/camvid/ood", baselines=baselines).scores["refined ensemble"]
     print(Table.of(["set"], ("auroc", "ap", "fpr95", "fpr98"), ({"set": k} | v for k, v in found["sets"].items())))
 

@@ -42,7 +42,7 @@ class Study(Section):
     members: PositiveInt = 3
     training: Table | None = None
     models: tuple[RecipePath, ...] = ()
-    scores: Annotated[tuple[str, ...], Field(min_length=1)] = ("hybrid", "neco", "energy")
+    scores: Annotated[dict[str, str], Field(min_length=1)] = {name: name for name in ("hybrid", "neco", "energy")}
     mc_dropout: tuple[Annotated[int, Field(ge=2)], ...] = ()
     odin: bool = False
     temperatures: bool = True
@@ -63,7 +63,7 @@ def run(recipe_path: Path | str, overwrite: bool = False, device: str = "auto") 
     # Everything that can be refused is refused before hours of training.
     refuse_output(study.out / "report", overwrite)
     recipes = _member_recipes(study, path)
-    for name in study.scores:
+    for name in study.scores.values():
         make_score(name)
     fit, test, *unknown = _open_sets(study.data)
     for recipe in recipes:

@@ -79,7 +79,7 @@ def test_the_papers_protocol_runs_on_a_generated_muad_tree_and_resumes(tmp_path,
 
 @pytest.mark.parametrize(
     ("more", "message"),
-    [("scores = ['hybird']", "did you mean 'hybrid'"), ("member = 2", "'members'"), ("models = ['a']", "either")],
+    [("scores.ours = 'hybird'", "did you mean 'hybrid'"), ("member = 2", "'members'"), ("models = ['a']", "either")],
 )
 def test_mistakes_are_refused_before_training(tmp_path, more, message):
     with pytest.raises(InputError, match=message):
@@ -89,4 +89,4 @@ def test_mistakes_are_refused_before_training(tmp_path, more, message):
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*-study.toml")), ids=lambda path: path.stem)
 def test_the_shipped_studies_are_valid(path):
-    assert all(study.make_score(name) for name in read_recipe(path, study.Study).scores)
+    assert all(study.make_score(name) for name in read_recipe(path, study.Study).scores.values())

@@ -26,7 +26,6 @@ from oddlens.evaluation.temperature import Temperature
 from oddlens.evaluation.timing import Stopwatch
 from oddlens.monitor import Monitor
 from oddlens.result import Result
-from oddlens.scores import make_score
 from oddlens.watcher import Watcher, peaks
 
 RESULTS_FORMAT = 1
@@ -34,20 +33,21 @@ RESULTS_FORMAT = 1
 
 def with_scores(
     monitor: Watcher,
-    names: Sequence[str],
+    names: Sequence[str] | Mapping[str, str],
     normal: Data | None = None,
     *,
     encoding: str | None = None,
     hold_out: Iterable[str | int] = (),
 ) -> Monitor:
-    """A monitor on the same model with these scores, or with its own if there are no `names`.
+    """A monitor on the same model with these scores, or with its own if there are no `names`. A dict labels them.
 
     With `normal`, every score is fitted on it. Without, a name is one of the monitor's own or needs no fit.
     """
     if not isinstance(monitor, Monitor):
         raise InputError("An export holds its scores alone: give the monitor file to choose or fit others.")
     own, wiring = monitor.scores, monitor.adapter.wiring
-    chosen = {name: own.get(name, name) for name in names or own}
+    asked = names if isinstance(names, Mapping) else {name: name for name in names or own}
+    chosen = {name: own.get(request, request) for name, request in asked.items()}
     changed = Monitor(
         monitor.model,
         copy.deepcopy(chosen),
@@ -58,13 +58,12 @@ def with_scores(
     if normal is not None:
         return changed.fit(labelled_for(monitor, normal, encoding, hold_out))
     changed.wire(wiring)
-    for name in chosen.keys() - own.keys():
-        changed.scores[name] = make_score(name, monitor.task)
+    for name in chosen:
         if not changed.scores[name].fitted:
             raise InputError(
                 f"The score {name} has to be fitted, and the monitor lacks it: give normal images with --fit."
             )
-    if next(iter(chosen)) == next(iter(own)):
+    if next(iter(asked.values())) == next(iter(own)):
         changed.decision, changed.region = monitor.decision, monitor.region
     return changed
 
