@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from oddlens.errors import ModelError
+from oddlens.models import Backbone
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -19,3 +22,12 @@ def real_data():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def backbone_weights():
+    """For tests of the built-in monitors, whose backbone is downloaded on first use."""
+    try:
+        Backbone()
+    except ModelError as error:
+        pytest.skip(str(error))

@@ -5,7 +5,7 @@ A picture is uint8 `[H,W,3]`, which a monitor preprocesses, or float `[C,H,W]`, 
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -103,7 +103,9 @@ def batch_pixels(device: torch.device) -> int:
 
 
 def open_source(source: Any, encoding: str | None = None, every: int = 1) -> Any:
-    """A path as a Split, or as a stream of frames if it holds video. Anything else stays as it is."""
+    """Paths as a Split, or as a stream of frames if they hold video. Anything else stays as it is."""
+    if isinstance(source, list | tuple) and any(map(_holds_several, source)):
+        return _joined([open_source(part, encoding, every) for part in source])
     if not isinstance(source, str | os.PathLike):
         return source
     path = Path(source)
@@ -117,6 +119,19 @@ def open_source(source: Any, encoding: str | None = None, every: int = 1) -> Any
     if not videos or getattr(photos, "task", None):
         return photos
     return chain(photos, *(islice(read_video(video), 0, None, every) for video in videos))
+
+
+def _holds_several(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike) and Path(item).suffix.lower() not in IMAGE_SUFFIXES
+
+
+def _joined(sources: list[Any]) -> Any:
+    labelled = {(each.task, each.class_names) if getattr(each, "task", None) else None for each in sources}
+    if len(labelled) > 1:
+        raise InputError("These folders are not labelled alike: give all with the same classes, or all without labels.")
+    if all(isinstance(each, Split) for each in sources):
+        return replace(sources[0], entries=[entry for each in sources for entry in each.entries])
+    return chain(*sources)
 
 
 def batches(source: Any, pixels: int, description: str) -> Iterator[Batch]:

@@ -45,6 +45,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise OddlensError(
-            f"This needs {module}, from the '{extra}' extra: run pip install '.[{extra}]' in the oddlens checkout."
-        ) from error
+        raise OddlensError(f"This needs {module}, which is optional: run pip install 'oddlens[{extra}]'.") from error

@@ -17,10 +17,11 @@ seeded = settings(derandomize=True, max_examples=40, deadline=None, database=Non
 def test_every_form_of_the_same_pictures_gives_the_same_fit(tmp_path):
     pictures = frames(range(6))
     floats = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 255
-    folder = write_frames(tmp_path, pictures)
+    folder = write_frames(tmp_path / "all", pictures)
     sources = [
         str(folder),
         sorted(folder.iterdir()),
+        [write_frames(tmp_path / "a", pictures[:2]), write_frames(tmp_path / "b", pictures[2:])],
         [Image.fromarray(each) for each in pictures],
         np.stack(pictures),
         iter(floats.split(4)),

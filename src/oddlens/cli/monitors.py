@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from oddlens.cli.options import Device, Encoding, Every, Model, OutFile, Overwrite, tell
 
-Normal = Annotated[Path, Argument(metavar="NORMAL", help="A folder of normal images, or a video.")]
+Normal = Annotated[list[Path], Argument(metavar="NORMAL...", help="Folders of normal images, or videos.")]
 Name = Annotated[str, Argument(metavar="M", help="A monitor file, or road or road-fast.")]
 Colour = tuple[float, float, float] | None
 
