@@ -119,6 +119,9 @@ def test_knn_does_not_take_a_normal_row_for_its_own_neighbour():
     torch.testing.assert_close(
         score.normal_scores(sample).double(), torch.cdist(unit, unit).sort().values[:, 3], atol=1e-4, rtol=0
     )
+    skipping = fitted("knn:k=3,skip_self=true")
+    torch.testing.assert_close(skipping(sample.evidence), score.normal_scores(sample), atol=1e-4, rtol=0)
+    torch.testing.assert_close(skipping(MIXED), score(MIXED))
 
 
 @pytest.mark.parametrize(

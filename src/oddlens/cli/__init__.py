@@ -30,6 +30,7 @@ def _command(job: Callable[..., None]) -> None:
         # oddlens has its own limit on pixels, with its own message.
         warnings.filterwarnings("ignore", message=".*decompression bomb")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         try:
             with distributed.joined(), showing_progress():
                 job(*args, **kwargs)

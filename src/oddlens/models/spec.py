@@ -70,8 +70,12 @@ def _fetch(spec: str, library: str, name: str) -> Checkpoint:
 
 def _timm(name: str) -> Checkpoint:
     import timm
+    from timm.data import ImageNetInfo, infer_imagenet_subset
 
-    return Checkpoint(timm.create_model(name, pretrained=True).eval(), Preprocess())
+    model = timm.create_model(name, pretrained=True).eval()
+    subset = infer_imagenet_subset(model)
+    names = ImageNetInfo(subset).label_descriptions() if subset else []
+    return Checkpoint(model, Preprocess(), tuple(each.split(",")[0] for each in names))
 
 
 def _torchvision(name: str) -> Checkpoint:
@@ -91,7 +95,11 @@ def _hugging_face(name: str) -> Checkpoint:
     architecture = (transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or [""])[0]
     if not architecture.endswith(_HF_TASKS) or not hasattr(transformers, architecture):
         raise ValueError(f"{architecture or 'it'} is no segmenter, classifier or detector")
-    model = getattr(transformers, architecture).from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+    model, report = getattr(transformers, architecture).from_pretrained(
+        name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
     return Checkpoint(model.eval(), Preprocess())
 
 

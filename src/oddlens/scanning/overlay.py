@@ -55,7 +55,7 @@ def draw_overlay(verdict: Verdict, scale: Scale) -> Image.Image:
     zoom = min(max(max(image.size), _SIDES[0]), _SIDES[1]) / max(image.size)
     if zoom != 1:
         image = image.resize((max(1, round(image.width * zoom)), max(1, round(image.height * zoom))))
-    size = max(10, max(image.size) // 70)
+    size = max(12, max(image.size) // 70)
     pen = ImageDraw.Draw(image)
     labels = [(box["box"], box["class"], box["score"]) for box in verdict.answer.get("boxes", ())]
     for box, name, score in labels or [(found.box, found.mistaken_for, found.peak) for found in verdict.objects]:

@@ -63,15 +63,16 @@ class Mahalanobis(Score):
 class KNN(Score):
     """The distance to the k-th nearest normal feature, all at unit length (Sun et al., 2022).
 
-    `bank` bounds how many are kept: by default 50,000 of images or boxes, and 4,096 of pixels.
+    `bank` bounds how many are kept: by default 50,000 of images or boxes, and 4,096 of pixels. With `skip_self`, a
+    neighbour that equals h does not count, so that frames from the fit score as fresh ones would.
     """
 
     uses_logits = False
     neighbours: Tensor
 
-    def __init__(self, k: int = 1, bank: int | None = None) -> None:
+    def __init__(self, k: int = 1, bank: int | None = None, skip_self: bool = False) -> None:
         super().__init__()
-        self.k, self.bank = k, bank
+        self.k, self.bank, self.skip_self = k, bank, skip_self
         self.declare("neighbours")
 
     def fit(self, sample: Sample) -> None:
@@ -85,17 +86,27 @@ class KNN(Score):
         features = sample.evidence.features[:rows]
         outside = len(sample) - len(self.neighbours)
         parts = [(features[:outside], self.k), (features[outside:], self.k + 1)]
-        return torch.cat([self._distance(block.T[None], k)[0] for part, k in parts for block in part.split(512)])
+        return torch.cat(
+            [_chord(self._nearest(block.T[None], k)[0, -1]) for part, k in parts for block in part.split(512)]
+        )
 
     def row_width(self) -> int:
         return min(len(self.neighbours), _BANK_PART)
 
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
-        return self._distance(evidence.features, self.k)
+        cosines = self._nearest(evidence.features, self.k + self.skip_self)
+        if self.skip_self:
+            return _chord(cosines[:, -1].where(cosines[:, 0] > 1 - 1e-5, cosines[:, -2]))
+        return _chord(cosines[:, -1])
 
-    def _distance(self, features: Tensor, k: int) -> Tensor:
+    def _nearest(self, features: Tensor, k: int) -> Tensor:
+        """The k largest cosines, in falling order."""
         features = unit(features)
         cosines = torch.cat([contenders(project(part, features), k) for part in self.neighbours.split(_BANK_PART)], 1)
-        cosine = cosines.amax(1) if k == 1 else contenders(cosines, k).topk(k, 1, sorted=False).values.amin(1)
-        return (2 - 2 * cosine).clamp_min(1e-12).sqrt()
+        cosines = contenders(cosines, k)
+        return cosines if k == 1 else cosines.topk(k, 1).values
+
+
+def _chord(cosine: Tensor) -> Tensor:
+    return (2 - 2 * cosine).clamp_min(1e-12).sqrt()
