@@ -55,7 +55,7 @@ def picture(image: Any) -> Tensor:
 def _stack_of(images: np.ndarray | Tensor) -> Tensor:
     """Checked pictures, from an array that has a batch axis."""
     if isinstance(images, np.ndarray):
-        images = torch.from_numpy(np.require(images, requirements="CW"))
+        images = torch.from_numpy(np.require(images, requirements=("C", "W")))
     if images.ndim == 4 and images.dtype == torch.uint8:
         if images.shape[3] not in (1, 3, 4) and images.shape[1] in (1, 3, 4):
             images = images.movedim(1, 3)  # as torchvision decodes them

@@ -1,6 +1,6 @@
 """From a uint8 picture to a model's input. A monitor stores this, and an export holds it in its graph."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
@@ -31,11 +31,12 @@ class Preprocess(BaseModel):
         if self.size is not None:
             return self.size
         # Integer arithmetic only, so that an exported graph repeats it exactly.
-        span = self.span if self.enlarge else torch.sym_min(self.span, height + width)
+        span: Any = self.span if self.enlarge else torch.sym_min(self.span, height + width)
         return self.rounded(height * span // (height + width)), self.rounded(width * span // (height + width))
 
     def rounded(self, side: int) -> int:
-        return torch.sym_max(1, (side + self.multiple // 2) // self.multiple) * self.multiple
+        steps: Any = torch.sym_max(1, (side + self.multiple // 2) // self.multiple)
+        return steps * self.multiple
 
     def __call__(self, frames: Tensor) -> Tensor:
         """uint8 `[B,H,W,3]` to float32 `[B,3,h,w]`."""

@@ -1,14 +1,14 @@
 """Segmenters and classifiers: the features are what enters the last layer, and the logits what leaves it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from oddlens.adapters.base import Adapter, Call, Output, Wiring, recording, returned_tensors, submodule
+from oddlens.adapters.base import Adapter, Call, Output, Task, Wiring, recording, returned_tensors, submodule
 from oddlens.errors import ModelError
 from oddlens.evidence import Evidence
 
@@ -83,7 +83,7 @@ def find_heads(model: nn.Module, inputs: Tensor, named: Sequence[str], with_laye
     def wired(heads: Sequence[str], dense: bool, output: int | None) -> Wiring:
         earlier = [name for name in calls if name in blocks and not any(h.startswith(name + ".") for h in heads)]
         layers = () if dense else tuple(earlier[-_EXTRA_LAYERS:])
-        task = "pixels" if dense else "images"
+        task: Task = "pixels" if dense else "images"
         return Wiring(family="heads", task=task, heads=tuple(heads), output=output, layers=layers)
 
     for index, answer in answers:
@@ -124,7 +124,7 @@ def _misfit(parts: list[Tensor], answer: Tensor) -> tuple[float, bool]:
     answer = answer.float()
     finest = max(parts, key=Tensor.numel).shape[2:]
     logits = functools.reduce(torch.add, [_resized(part, finest) for part in parts])
-    upsamplings = [
+    upsamplings: list[Callable[[Tensor], Tensor]] = [
         functools.partial(F.interpolate, size=answer.shape[2:], mode=mode, align_corners=corners)
         for mode, corners in _UPSAMPLINGS
         if logits.shape != answer.shape

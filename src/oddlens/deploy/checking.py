@@ -15,7 +15,7 @@ from oddlens.runtime import ExportedMonitor
 FLOAT_TOLERANCE, INT8_TOLERANCE = 0.005, 0.25
 # Near-ties, as in an argmax, may fall either way at a few places.
 _STRAYS = 0.01
-_BORDERS = {"top": (0, slice(None)), "bottom": (-1, slice(None)), "left": (..., 0), "right": (..., -1)}
+_BORDERS = {"top": (1, 0), "bottom": (1, -1), "left": (2, 0), "right": (2, -1)}
 
 
 def drawn_frames(seeds: Sequence[int], size: tuple[int, int]) -> Tensor:
@@ -46,7 +46,7 @@ def check(monitor: Monitor, exported: ExportedMonitor, trials: Sequence[Tensor],
             wrong = ~((expected - found).abs() <= (allowed if expected.is_floating_point() else 0))
             parts = {what: wrong}
             if wrong.ndim == 3:
-                parts |= {f"{what} at the {side} border": wrong[:, *index] for side, index in _BORDERS.items()}
+                parts |= {f"{what} at the {side} border": wrong.select(*index) for side, index in _BORDERS.items()}
             for where, part in parts.items():
                 if (share := float(part.float().mean())) > max(_STRAYS, tolerance):
                     raise _disagreement(f"{where} differs in {share:.0%} of its values")
@@ -76,7 +76,7 @@ def _check_verdicts(exported: ExportedMonitor, frame: Tensor) -> None:
     if exported.decision is not None:
         outputs, result = exported.outputs(frame), exported(frame)
         mask = result.watched[0] > exported.decision.threshold
-        if not (outputs["alarm"].equal(result.alarm) and outputs["mask"].reshape(mask.shape).equal(mask)):
+        if not (bool(outputs["alarm"]) == bool(result.alarm) and outputs["mask"].reshape(mask.shape).equal(mask)):
             raise _disagreement("its mask or alarm does not follow its scores")
 
 

@@ -35,7 +35,7 @@ def resizing_in_float64(model: nn.Module) -> Iterator[None]:
     """Traced, torchvision's detectors work out their input size in float32, which is often a pixel off."""
     from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-    transforms = [part for part in model.modules() if type(part) is GeneralizedRCNNTransform]
+    transforms: list[Any] = [part for part in model.modules() if type(part) is GeneralizedRCNNTransform]
     stock = [each for each in transforms if each.fixed_size is None and "resize" not in vars(each)]
     for transform in stock:
         transform.resize = partial(_resize, transform)
@@ -50,5 +50,5 @@ def _resize(transform: Any, image: Tensor, target: None) -> tuple[Tensor, None]:
     sides = torch._shape_as_tensor(image)[1:].double()
     # No single numbers, which the exporter would turn back into float32.
     limits = torch.tensor([transform.min_size[-1], transform.max_size], dtype=torch.float64)
-    size = (sides * (limits / sides.sort().values).amin(0, keepdim=True)).long()
+    size: Any = (sides * (limits / sides.sort().values).amin(0, keepdim=True)).long()
     return F.interpolate(image[None], (size[0], size[1]), mode="bilinear")[0], target

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from oddlens.adapters import Output
 from oddlens.adapters.base import evaluating
-from oddlens.decisions import Decision
 from oddlens.deploy.substitutes import PoolingAtAnySize, resizing_in_float64
 from oddlens.errors import ModelError, OddlensError, first_line
 from oddlens.evidence import Evidence
@@ -89,7 +88,7 @@ def _answers(monitor: Monitor, record: ExportRecord, given: Named) -> Named:
     if classes is not None:
         named["classes"] = classes.int()
     if monitor.decision:
-        decision = Decision.model_construct(**monitor.decision.model_dump() | {name: given[name] for name in LIMITS})
+        decision = monitor.decision.model_copy(update={name: given[name] for name in LIMITS})
         named["mask"] = watched > decision.threshold
         named["alarm"], named["unfamiliar"] = decision.judge(result.signs)
     return named | result.signs._asdict() | ({} if monitor.region is None else {"watched": watched})
