@@ -100,6 +100,14 @@ def multi_layer_energy(normal, rows):
     return semantic_energy(normal, rows) + 0.5 * semantic_energy(normal, normal).std(ddof=1) * earlier
 
 
+def semantic_fusion(normal, rows):
+    def layer(index):
+        views = (each._replace(h=normalize(each.layers[index])) for each in (normal, rows))
+        return standardised(mahalanobis, *views)
+
+    return standardised(multi_layer_energy, normal, rows) + np.mean([layer(index) for index in (-3, -2, -1)], 0)
+
+
 ORACLES = {
     "hybrid": hybrid,
     "neco": neco,
@@ -117,4 +125,5 @@ ORACLES = {
     "neco-original": original_neco,
     "semantic-energy": semantic_energy,
     "multi-layer-energy": multi_layer_energy,
+    "semantic-fusion": semantic_fusion,
 }

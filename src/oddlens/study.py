@@ -42,7 +42,7 @@ class Study(Section):
     members: PositiveInt = 3
     training: Table | None = None
     models: tuple[RecipePath, ...] = ()
-    scores: Annotated[dict[str, str], Field(min_length=1)] = {name: name for name in ("hybrid", "neco", "energy")}
+    scores: dict[str, str] = Field({"hybrid": "hybrid", "neco": "neco", "energy": "energy"}, min_length=1)
     mc_dropout: tuple[Annotated[int, Field(ge=2)], ...] = ()
     odin: bool = False
     temperatures: bool = True

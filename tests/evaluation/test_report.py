@@ -82,6 +82,22 @@ def test_a_full_disk_leaves_the_earlier_results_whole(command, tmp_path, monkeyp
     assert outcome.exit_code == 1 and "No space" in outcome.stderr and contents(tmp_path) == before
 
 
+KILLED_WHILE_WRITING = """
+import os, signal
+from oddlens.evaluation import Evaluation
+from oddlens.report import page
+page.tables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+page.write_report(Evaluation({}), "out", title="new", overwrite=True)
+"""
+
+
+def test_a_kill_leaves_the_earlier_results_whole(command, tmp_path):
+    command()
+    before = contents(tmp_path / "out")
+    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING], check=False).returncode == -9
+    assert contents(tmp_path / "out") == before
+
+
 def test_two_processes_give_the_results_of_one(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

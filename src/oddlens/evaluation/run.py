@@ -47,7 +47,8 @@ def with_scores(
         raise InputError("An export holds its scores alone: give the monitor file to choose or fit others.")
     own, wiring = monitor.scores, monitor.adapter.wiring
     asked = names if isinstance(names, Mapping) else {name: name for name in names or own}
-    chosen = {name: own.get(request, request) for name, request in asked.items()}
+    fitted = {name: score for name, score in own.items() if score.fitted}
+    chosen = {name: fitted.get(request, request) for name, request in asked.items()}
     changed = Monitor(
         monitor.model,
         copy.deepcopy(chosen),

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -110,14 +111,14 @@ def ood_metrics(scores: Any, is_ood: Any) -> OodMetrics:
     """Exact metrics for arrays or tensors of one shape. Larger scores are more unusual. Drop void pixels first."""
     values, is_unknown = flat_pair(scores, is_ood)
     flat = values.cpu().numpy()
-    unknown = np.sort(flat[is_unknown.cpu().numpy()])
+    unknown = np.sort(flat.compress(is_unknown.cpu().numpy()))
     normals = len(flat) - len(unknown)
     require_both(normals, len(unknown))
     # Sorting bare values is many times faster than an argsort, and only the unknowns' places are needed.
     ranked = np.sort(flat)
     require_finite(ranked)
     thresholds, counts = run_lengths(unknown)
-    below = np.searchsorted(ranked, thresholds)
+    below = _count_below(ranked, thresholds)
     through = below + counts
     shared = np.flatnonzero(ranked.take(through, mode="clip") == thresholds)
     through[shared] = np.searchsorted(ranked, thresholds[shared], "right")
@@ -126,6 +127,14 @@ def ood_metrics(scores: Any, is_ood: Any) -> OodMetrics:
     unknown_sum = float(unknown.sum(dtype=np.float64))
     normal_sum = float(ranked.sum(dtype=np.float64)) - unknown_sum
     return OodMetrics.of(curve, normal_sum, unknown_sum)
+
+
+def _count_below(ranked: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """`searchsorted` for ascending thresholds, a block at a time, so that each search stays in the cache."""
+    block = 2048
+    edges = [*ranked.searchsorted(thresholds[::block]).tolist(), len(ranked)]
+    parts = zip(pairwise(edges), range(0, len(thresholds), block), strict=True)
+    return np.concatenate([low + ranked[low:high].searchsorted(thresholds[n : n + block]) for (low, high), n in parts])
 
 
 def flat_pair(scores: Any, is_ood: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,6 +1,6 @@
 """The models that oddlens trains. Importing them here registers them, so that saved files can name them."""
 
-from oddlens.models.backbone import Backbone, BackboneSegmenter
+from oddlens.models.backbone import Backbone, BackboneSegmenter, SalientSegmenter
 from oddlens.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from oddlens.models.classifier import BackboneClassifier
 from oddlens.models.detector import BackboneDetector, TorchvisionDetector
@@ -13,6 +13,7 @@ __all__ = [
     "BackboneDetector",
     "BackboneSegmenter",
     "Checkpoint",
+    "SalientSegmenter",
     "TorchvisionDetector",
     "UNet",
     "WideResNet",

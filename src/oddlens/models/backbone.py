@@ -1,5 +1,6 @@
 """A frozen, pretrained vision transformer as a map of patch features, and a segmenter built on it."""
 
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -57,7 +58,8 @@ class _HeadByHeadAttention(nn.Module):
         return layer.proj(layer.norm(torch.stack(frames)))
 
 
-def _fast_dtype(device: torch.device) -> torch.dtype | None:
+def fast_dtype(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type in which `device` multiplies faster than in float32, if it has one."""
     if device.type == "cuda":
         return torch.float16
     return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else None
@@ -78,29 +80,53 @@ class Backbone(Part):
             block.attn = _HeadByHeadAttention(block.attn)
         self.stride: int = self.vit.patch_embed.patch_size[0]
         self.width: int = self.vit.embed_dim
+        self.heads: int = self.vit.blocks[-1].attn.attention.num_heads
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        exporting = torch.compiler.is_exporting()
-        if not exporting and any(side % self.stride for side in inputs.shape[2:]):
-            raise InputError(f"An input of {tuple(inputs.shape[2:])} does not fit: use multiples of {self.stride}.")
-        dtype = None if self.exact or exporting else _fast_dtype(inputs.device)
-        patches = self.vit.patch_embed.proj(inputs).float()
-        tokens = self._with_positions(patches)
-        if dtype is None:
-            tokens = self.vit.blocks(tokens)
-        else:
-            with torch.autocast(inputs.device.type, dtype):
-                tokens = self.vit.blocks(tokens)
-        tokens = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :]).float()
-        return tokens.mT.unflatten(2, patches.shape[2:])
+        return self._as_map(self._tokens(inputs)[1], inputs)
 
     def evidence(self, inputs: Tensor) -> Evidence:
         features = self(inputs)
         return Evidence(features, features[:, :0])
+
+    def with_salience(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and `[B,heads+1,h,w]` maps of what the class token takes the picture to be about.
+
+        These are the log of its attention in each head of the last block, 0 if even, and then its cosine to each patch.
+        """
+        entering, tokens = self._tokens(inputs)
+        block = self.vit.blocks[-1]
+        layer, normed = block.attn.attention, block.norm1(entering)
+        to_query, to_key, _ = layer.qkv.weight.chunk(3)
+        query = F.linear(normed[:, 0], to_query, layer.qkv.bias[: self.width]) * layer.scale
+        # The query is folded into the keys' weights, so that no key is computed twice. Their bias cancels.
+        probes = query.unflatten(1, (self.heads, 1, -1)) @ to_key.unflatten(0, (self.heads, -1))
+        attention = self._as_map(normed @ probes[:, :, 0].mT, inputs)
+        attention = attention - attention.amax((2, 3), keepdim=True)
+        attention = attention - attention.exp().mean((2, 3), keepdim=True).log()
+        units = F.normalize(tokens, dim=2)
+        likeness = self._as_map(units @ units[:, :1].mT, inputs)
+        return self._as_map(tokens, inputs), torch.cat([attention, likeness], 1).float()
+
+    def _tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """`[B,prefix+patches,width]` as they enter the last block, and as they leave it, normed."""
+        exporting = torch.compiler.is_exporting()
+        if not exporting and any(side % self.stride for side in inputs.shape[2:]):
+            raise InputError(f"An input of {tuple(inputs.shape[2:])} does not fit: use multiples of {self.stride}.")
+        dtype = None if self.exact or exporting else fast_dtype(inputs.device)
+        tokens = self._with_positions(self.vit.patch_embed.proj(inputs).float())
+        with nullcontext() if dtype is None else torch.autocast(inputs.device.type, dtype):
+            for block in self.vit.blocks:
+                entering, tokens = tokens, block(tokens)
+        return entering, self.vit.norm(tokens).float()
+
+    def _as_map(self, tokens: Tensor, inputs: Tensor) -> Tensor:
+        grid = [side // self.stride for side in inputs.shape[2:]]
+        return tokens[:, self.vit.num_prefix_tokens :].mT.unflatten(2, grid)
 
     def _with_positions(self, patches: Tensor) -> Tensor:
         """timm's token layout. Its own resizing of the positions is antialiased, which ONNX cannot repeat."""
@@ -133,3 +159,11 @@ class BackboneSegmenter(Part):
     def evidence(self, inputs: Tensor) -> Evidence:
         features = self.backbone(inputs)
         return Evidence(features, self.head(features))
+
+
+class SalientSegmenter(BackboneSegmenter):
+    """Its evidence also holds the maps of `Backbone.with_salience`, as the only one of its `layers`."""
+
+    def evidence(self, inputs: Tensor) -> Evidence:
+        features, salience = self.backbone.with_salience(inputs)
+        return Evidence(features, self.head(features), (salience,))

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from oddlens.refine.affinity import FeatureSmoothing
 from oddlens.refine.base import Refinement
 from oddlens.refine.blur import AveragePool, GaussianSmoothing
+from oddlens.refine.context import Context
 from oddlens.refine.edges import CompactCRF, GuidedUpsampling
+from oddlens.refine.matting import Matting
 from oddlens.refine.recall import Dilation, GroundPrior
 
 STEPS: dict[str, Callable[[], Refinement]] = {
@@ -22,10 +24,12 @@ __all__ = [
     "STEPS",
     "AveragePool",
     "CompactCRF",
+    "Context",
     "Dilation",
     "FeatureSmoothing",
     "GaussianSmoothing",
     "GroundPrior",
     "GuidedUpsampling",
+    "Matting",
     "Refinement",
 ]

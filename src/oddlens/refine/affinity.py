@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
+from oddlens.products import project
 from oddlens.refine.base import Refinement
 from oddlens.refine.grids import area_mean, bilinear
 
@@ -13,7 +14,10 @@ from oddlens.refine.grids import area_mean, bilinear
 def cosines(features: Tensor) -> Tensor:
     """Between all cells of `[B,D,h,w]`, as `[B,P,P]`."""
     cells = F.normalize(features.flatten(2).mT, dim=2)
-    return cells @ cells.mT
+    if torch.compiler.is_exporting() or not cells.is_cpu:
+        return cells @ cells.mT
+    frames = [project(frame, frame.T[None]).mT for frame in cells.contiguous()]
+    return frames[0] if len(frames) == 1 else torch.cat(frames)
 
 
 class FeatureSmoothing(Refinement):

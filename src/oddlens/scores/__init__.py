@@ -4,8 +4,9 @@ from oddlens.scores.base import Refined, Score, Standardized, Weighted, pointwis
 from oddlens.scores.distances import KNN, Mahalanobis
 from oddlens.scores.dropout import HeadDropout
 from oddlens.scores.logits import MSP, SML, Energy, Entropy, MaxLogit, RbA
+from oddlens.scores.prototypes import Prototypes
 from oddlens.scores.registry import SCORES, make_score
-from oddlens.scores.semantic import Centres, MultiLayerEnergy, SemanticEnergy
+from oddlens.scores.semantic import Centres, MultiLayerEnergy, SemanticEnergy, semantic_fusion
 from oddlens.scores.subspace import NECO, OriginalNECO, ViM, hybrid
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "MaxLogit",
     "MultiLayerEnergy",
     "OriginalNECO",
+    "Prototypes",
     "RbA",
     "Refined",
     "Score",
@@ -32,5 +34,6 @@ __all__ = [
     "hybrid",
     "make_score",
     "pointwise",
+    "semantic_fusion",
     "standardized",
 ]

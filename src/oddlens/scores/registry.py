@@ -14,7 +14,7 @@ from oddlens.scores.dropout import HeadDropout
 from oddlens.scores.logits import MSP, SML, Energy, Entropy, MaxLogit, RbA
 from oddlens.scores.presets import default_score
 from oddlens.scores.recall import dropout_vim
-from oddlens.scores.semantic import MultiLayerEnergy, SemanticEnergy
+from oddlens.scores.semantic import MultiLayerEnergy, SemanticEnergy, semantic_fusion
 from oddlens.scores.subspace import NECO, OriginalNECO, ViM, hybrid
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ SCORES: dict[str, Callable[..., Score]] = {
     "dropout-vim": dropout_vim,
     "semantic-energy": SemanticEnergy,
     "multi-layer-energy": MultiLayerEnergy,
+    "semantic-fusion": semantic_fusion,
 }
 
 

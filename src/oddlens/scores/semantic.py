@@ -3,6 +3,8 @@
 The formulas are our reconstruction from the paper's prose. See docs/semantic-energy.md.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from oddlens.evidence import Evidence
 from oddlens.sample import Sample
 from oddlens.scores.algebra import project, unit
 from oddlens.scores.base import Score, Weighted, pointwise, standardized
+from oddlens.scores.distances import Mahalanobis
 from oddlens.scores.logits import Energy
 
 SPACES = ("logits", "features")
@@ -113,6 +116,13 @@ class OnLayer(Score):
         return self.score(self._view(evidence))
 
 
+def _over_layers(make: Callable[[], Score], layers: int, weight: float) -> Weighted:
+    """`weight` times the mean of a standardised score over the last `layers` blocks."""
+    if layers < 1:
+        raise InputError(f"A score cannot read {layers} layers: give 1 or more.")
+    return Weighted([standardized(OnLayer(make(), index)) for index in range(-layers, 0)], [weight / layers] * layers)
+
+
 class MultiLayerEnergy(Score):
     """`score` plus the mean standardised energy of the last `layers` blocks' pooled channels.
 
@@ -123,11 +133,8 @@ class MultiLayerEnergy(Score):
 
     def __init__(self, score: Score | None = None, layers: int = 3, weight: float = 0.5) -> None:
         super().__init__()
-        if layers < 1:
-            raise InputError(f"Multi-layer energy cannot read {layers} layers: give 1 or more.")
         self.score = SemanticEnergy() if score is None else score
-        energies = [standardized(OnLayer(Energy(), index)) for index in range(-layers, 0)]
-        self.earlier = Weighted(energies, [weight / layers] * layers)
+        self.earlier = _over_layers(Energy, layers, weight)
         self.declare("deviation")
 
     @torch.no_grad()
@@ -139,3 +146,11 @@ class MultiLayerEnergy(Score):
     def forward(self, evidence: Evidence) -> Tensor:
         self.require_fitted()
         return self.score(evidence) + self.deviation * self.earlier(evidence)
+
+
+def semantic_fusion(layers: int = 3, weight: float = 1.0) -> Score:
+    """Multi-layer energy plus `weight` times the mean normalised Mahalanobis distance in the last `layers` blocks.
+
+    Every term is standardised. This is our addition, not the paper's.
+    """
+    return standardized(MultiLayerEnergy()) + _over_layers(lambda: Mahalanobis(normalise=True), layers, weight)
