@@ -108,7 +108,18 @@ def semantic_fusion(normal, rows):
     return standardised(multi_layer_energy, normal, rows) + np.mean([layer(index) for index in (-3, -2, -1)], 0)
 
 
+def prototypes(normal, rows):
+    """Lloyd's rounds on the sphere, from the first rows. Centres are kept in half precision."""
+    points = normalize(normal.h)
+    centres = points[: len(points) // 8]
+    for _ in range(6):
+        nearest = cosine_similarity(points, centres).argmax(1)
+        centres = normalize([1e-3 * centre + points[nearest == n].sum(0) for n, centre in enumerate(centres)])
+    return 1 - (normalize(rows.h) @ centres.astype(np.float16).T).max(1)
+
+
 ORACLES = {
+    "prototypes": prototypes,
     "hybrid": hybrid,
     "neco": neco,
     "energy": energy,

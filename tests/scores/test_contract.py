@@ -48,7 +48,7 @@ def fitted(name):
 
 @every_score
 def test_equals_its_formula_in_float64(name):
-    score, normal, rows = fitted(name), as_rows(NORMAL), as_rows(MIXED)
+    score, normal, rows = fitted(name), as_rows(Sample.of(NORMAL).evidence), as_rows(MIXED)
     if name == "head-dropout":
         masks = torch.rand(8, WIDTH, generator=torch.Generator().manual_seed(0)) >= 0.25
         expected = head_dropout(normal, rows, masks.numpy() / 0.75)

@@ -75,7 +75,9 @@ class Context(Refinement):
     def cues(score: Tensor, evidence: Evidence) -> Tensor:
         """`[B,cues,h,w]`, each at about unit scale. The first were averaged over close, then loose, look-alikes."""
         distance, salience = 5 * (score[:, None] - 0.45), salience_of(evidence)
-        inner = [(place > 0) & (place.flip(0) > 0) for place in (score.new_ones(n).cumsum(0) - 1 for n in score.shape[1:])]
+        inner = [
+            (place > 0) & (place.flip(0) > 0) for place in (score.new_ones(n).cumsum(0) - 1 for n in score.shape[1:])
+        ]
         border = (2.0 * ~(inner[0][:, None] & inner[1])).expand_as(distance)
         own = torch.cat([distance, salience[:, :2], border], 1).flatten(2)
         loose = cosines(evidence.features).sub_(1).div_(_TEMPERATURE).exp_()

@@ -40,7 +40,7 @@ def _colour_votes(inside: Tensor, colours: Tensor) -> Tensor:
 
 
 class Matting(Refinement):
-    """Enlarges a map eight times, moving each value toward the highest or the lowest nearby. `oddlens train` sets it up.
+    """Enlarges a map eight times, moving each value toward the highest or the lowest nearby.
 
     A thing raises the scores of the cells around it too, and this halo would outrank fainter things. The network
     never sees the level of the map, only its shape, so it outlines faint and strong things alike.
@@ -80,7 +80,9 @@ class Matting(Refinement):
         low, high = self.extremes(odds)
         height = (odds - low) / (high - low + 1)
         guide = 4 * (guide - 0.45)
-        fine = self.fine(guide if torch.compiler.is_exporting() else guide.contiguous(memory_format=torch.channels_last))
+        fine = self.fine(
+            guide if torch.compiler.is_exporting() else guide.contiguous(memory_format=torch.channels_last)
+        )
         colours = torch.cat([F.avg_pool2d(guide, 2), self.textures(fine)], 1)
         cells = F.pixel_shuffle(self.cells(torch.cat([4 * height - 2, (high - low) / 5, hints], 1)), 2)
         votes = _colour_votes(_enlarged((8 * (height - 0.6)).sigmoid(), 4), colours)

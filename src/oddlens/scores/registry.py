@@ -13,6 +13,7 @@ from oddlens.scores.distances import KNN, Mahalanobis
 from oddlens.scores.dropout import HeadDropout
 from oddlens.scores.logits import MSP, SML, Energy, Entropy, MaxLogit, RbA
 from oddlens.scores.presets import default_score
+from oddlens.scores.prototypes import Prototypes
 from oddlens.scores.recall import dropout_vim
 from oddlens.scores.semantic import MultiLayerEnergy, SemanticEnergy, semantic_fusion
 from oddlens.scores.subspace import NECO, OriginalNECO, ViM, hybrid
@@ -30,6 +31,7 @@ SCORES: dict[str, Callable[..., Score]] = {
     "mahalanobis": Mahalanobis,
     "mahalanobis-normalised": partial(Mahalanobis, normalise=True),
     "knn": KNN,
+    "prototypes": Prototypes,
     "vim": ViM,
     "neco-original": OriginalNECO,
     "head-dropout": HeadDropout,

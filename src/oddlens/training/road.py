@@ -45,9 +45,9 @@ class Photos(Section):
     fit: RecipePath
     calibrate: RecipePath
     vehicles: list[str] = Field(min_length=1)
-    people: list[str] = []
-    backdrop_of: list[str] = []  # only what lies around these is normal
-    held_out: list[str] = []  # vehicles that take turns at playing the unknown
+    people: list[str] = Field([])
+    backdrop_of: list[str] = Field([])  # only what lies around these is normal
+    held_out: list[str] = Field([])  # vehicles that take turns at playing the unknown
     spans: list[Span] = Field([700, 1050], min_length=1)
 
 

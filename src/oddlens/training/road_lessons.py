@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-import cv2
+import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor, nn
 
 from oddlens.evidence import UNKNOWN, Evidence
@@ -48,7 +49,9 @@ def make_bank(streets: Sequence[View], boxed: Sequence[View], count: int) -> Ban
         roots = sum(len(each) ** 0.5 for each in rows.values())
         for origin, each in rows.items():
             if wanted := min(int(share * count * len(each) ** 0.5 / roots), len(each) // 4):
-                centres.append(spherical_k_means(each[torch.randperm(len(each))[: _ROWS_A_CENTRE * wanted]].float(), wanted))
+                centres.append(
+                    spherical_k_means(each[torch.randperm(len(each))[: _ROWS_A_CENTRE * wanted]].float(), wanted)
+                )
                 origins += [origin] * wanted
     return Bank(torch.cat(centres).half().float(), origins)
 
@@ -79,8 +82,8 @@ def _cues(view: View, head: nn.Module, bank: Bank, without_label: int | None = N
 
 def small_solids(view: View) -> Tensor:
     """The pixels of solids that cover only a few cells."""
-    _, parts, sizes, _ = cv2.connectedComponentsWithStats((view.labels == UNKNOWN).byte().numpy())
-    small = sizes[:, cv2.CC_STAT_AREA] <= _SMALL_CELLS * view.labels.numel() / view.features[0].numel()
+    parts, _ = ndimage.label((view.labels == UNKNOWN).numpy(), np.ones((3, 3)))
+    small = np.bincount(parts.ravel()) <= _SMALL_CELLS * view.labels.numel() / view.features[0].numel()
     return torch.from_numpy(small[parts]) & (view.labels == UNKNOWN)
 
 

@@ -56,7 +56,9 @@ def _below(limit: int) -> int:
 def train_head(head: nn.Module, streets: Sequence[View], classes: int, steps: int) -> None:
     """Cross-entropy against each cell's shares of the classes."""
     rows = torch.cat([view.features.flatten(1).T for view in streets])
-    shares = torch.cat([view.share(view.labels == torch.arange(classes)[:, None, None]).flatten(1).T for view in streets])
+    shares = torch.cat(
+        [view.share(view.labels == torch.arange(classes)[:, None, None]).flatten(1).T for view in streets]
+    )
 
     def loss() -> Tensor:
         chosen = torch.randint(len(rows), (_ROWS // 2,))
@@ -68,7 +70,9 @@ def train_head(head: nn.Module, streets: Sequence[View], classes: int, steps: in
 def train_probe(context: Context, scenes: Sequence[View], steps: int) -> None:
     """Small solids against all that is normal. Large ones are left out: their skins would not carry over to life."""
     rows = torch.cat([view.features.flatten(1).T for view in scenes])
-    targets = torch.cat([view.share(torch.stack([small_solids(view), view.labels >= 0])).flatten(1).T for view in scenes])
+    targets = torch.cat(
+        [view.share(torch.stack([small_solids(view), view.labels >= 0])).flatten(1).T for view in scenes]
+    )
     # Cells that touch a solid are drawn more often, and weigh that much less.
     touching = (targets[:, 0] > 0).nonzero()[:, 0]
     if not len(touching):
@@ -90,10 +94,12 @@ def train_context(context: Context, lessons: Sequence[Lesson], steps: int) -> No
 
     def crop() -> Tensor:
         each = maps[_below(len(maps))]
-        return each.narrow(1, _below(each.shape[1] - height + 1), height).narrow(2, _below(each.shape[2] - width + 1), width)
+        return each.narrow(1, _below(each.shape[1] - height + 1), height).narrow(
+            2, _below(each.shape[2] - width + 1), width
+        )
 
     def loss() -> Tensor:
-        batch = torch.stack([crop() for _ in range(24)]).float().contiguous(memory_format=torch.channels_last)
+        batch = torch.stack([crop().float() for _ in range(24)]).contiguous(memory_format=torch.channels_last)
         # Each cue is shifted at random, so that the network leans on none of their exact levels.
         cues = batch[:, :-2] + 0.15 * torch.randn(len(batch), batch.shape[1] - 2, 1, 1)
         return _log_loss(context.network(cues), batch[:, -2:])

@@ -6,13 +6,14 @@ They show a decoder how something unknown looks to the scores, and exactly where
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 from numpy.random import Generator
 
+from oddlens.errors import import_extra
 from oddlens.evidence import UNKNOWN
 from oddlens.preprocess import Preprocess
 
+cv2 = import_extra("cv2", "road")
 _CANVAS = 256
 
 
@@ -112,7 +113,9 @@ def _skin(shape: np.ndarray, source: np.ndarray, rng: Generator) -> np.ndarray:
     centre = rng.uniform(0.25, 0.75, 2) * source.shape[:2]
     across = centre[1] + zoom * (x * np.cos(turn) - y * np.sin(turn))
     down = centre[0] + zoom * (x * np.sin(turn) + y * np.cos(turn))
-    skin = cv2.remap(source, np.float32(across), np.float32(down), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT) / 255
+    skin = (
+        cv2.remap(source, np.float32(across), np.float32(down), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT) / 255
+    )
     vivid = rng.choice([0.1, 0.35, 1.0])
     tint = np.clip(_log_uniform(rng, 0.1, 0.85) * np.exp(rng.normal(0, 0.5 * vivid, 3)), 0, 1)
     skin = (skin - skin.mean((0, 1)))[..., rng.permutation(3)] * rng.uniform(0.4, 1.3)
@@ -147,7 +150,11 @@ def _stand(
     """Draw a solid and its shadow, which is normal."""
     exposure = min(1.0, 0.2 + 2.2 * float(image.mean()))
     shadow = _placed(shape, image, foot, rng.choice([-1, 1]) * rng.uniform(0.08, 0.35), rng.normal(0, 0.35))
-    image *= 1 - rng.uniform(0, 0.75) * cv2.GaussianBlur(shadow, (0, 0), _log_uniform(rng, 0.7, 1 + len(shape) / 25))[..., None]
+    image *= (
+        1
+        - rng.uniform(0, 0.75)
+        * cv2.GaussianBlur(shadow, (0, 0), _log_uniform(rng, 0.7, 1 + len(shape) / 25))[..., None]
+    )
     opacity = _placed(shape, image, foot)
     image += opacity[..., None] * (exposure * _placed(skin, image, foot) - image)
     labels[opacity > 0.5] = UNKNOWN

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from oddlens.models.backbone import Backbone
 from oddlens.objects import road_classes
 from oddlens.preprocess import Preprocess
 from oddlens.progress import track
-from oddlens.training.road_scenes import Photo
+from oddlens.training.road_scenes import Photo, cv2
 
 # Labels beyond a street's classes. A box of the n-th kind of road user is BOXED + n.
 BACKDROP, BOXED = 1000, 1001
