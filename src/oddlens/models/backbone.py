@@ -10,8 +10,10 @@ from torch.nn import functional as F
 from oddlens.errors import InputError, ModelError, first_line
 from oddlens.evidence import Evidence
 from oddlens.parts import Part
+from oddlens.products import linear
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+_ATTENTION_WEIGHTS = 1_200_000  # at a time
 
 
 def _create_vit(name: str, pretrained: bool) -> Any:
@@ -38,24 +40,35 @@ def _create_vit(name: str, pretrained: bool) -> Any:
     return vit
 
 
+class _Linear(nn.Linear):
+    def forward(self, rows: Tensor) -> Tensor:
+        return linear(rows, self.weight, self.bias)
+
+
 class _HeadByHeadAttention(nn.Module):
-    """timm's attention. In bfloat16 on a CPU, plain products head by head take 40% of the fused kernel's time."""
+    """timm's attention. On a CPU, plain products that fit the cache take about half of the fused kernel's time."""
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
         self.attention = attention
 
     def forward(self, tokens: Tensor, **masks: Any) -> Tensor:
-        if not torch.is_autocast_enabled("cpu"):
+        if not tokens.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return self.attention(tokens, **masks)
         layer = self.attention
         query, key, value = layer.qkv(tokens).unflatten(-1, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
         query, key = layer.q_norm(query) * layer.scale, layer.k_norm(key)
         frames = [
-            torch.cat([(q @ k.T).softmax(-1) @ v for q, k, v in zip(*frame, strict=True)], -1)
+            torch.cat([_attend(*head) for head in zip(*frame, strict=True)], -1)
             for frame in zip(query, key, value, strict=True)
         ]
         return layer.proj(layer.norm(torch.stack(frames)))
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    parts = queries.tensor_split(1 + len(queries) * len(keys) // _ATTENTION_WEIGHTS)
+    keys, values = keys.contiguous(), values.T.contiguous()
+    return torch.cat([linear(linear(part, keys).softmax(-1), values) for part in parts])
 
 
 def fast_dtype(device: torch.device) -> torch.dtype | None:
@@ -78,6 +91,9 @@ class Backbone(Part):
         self.vit = _create_vit(name, pretrained).requires_grad_(False)
         for block in self.vit.blocks:
             block.attn = _HeadByHeadAttention(block.attn)
+        for layer in self.vit.blocks.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = _Linear
         self.stride: int = self.vit.patch_embed.patch_size[0]
         self.width: int = self.vit.embed_dim
         self.heads: int = self.vit.blocks[-1].attn.attention.num_heads
