@@ -58,11 +58,18 @@ def test_a_practice_scene_labels_what_it_draws():
     assert ood_metrics(change, np.concatenate([s.labels.ravel() for s in scenes]) == UNKNOWN).auroc > 0.85
 
 
-@pytest.mark.parametrize("level", [0, 20, 255])
-def test_a_covered_lens_is_never_all_clear(fast, level):
-    noise = np.random.default_rng(0).integers(-4, 5, (360, 640, 3))
-    result = fast((level + noise).clip(0, 255).astype(np.uint8))
+@pytest.mark.parametrize("cover", [0, 20, 255, np.linspace((220, 70, 40), (30, 5, 5), 640)])
+def test_a_covered_lens_is_never_all_clear(fast, cover):
+    noise = np.random.default_rng(0).integers(-6, 7, (360, 640, 3))
+    result = fast((cover + noise).clip(0, 255).astype(np.uint8))
     assert result.alarm and result.unfamiliar
+
+
+def test_calibrating_on_one_street_leaves_the_others_familiar(backbone_weights):
+    monitor = oddlens.load("road-fast")
+    shipped = monitor.decision
+    monitor.calibrate([street_scene(0)[0]] * 3, 0.25)
+    assert monitor.decision.scene_limit >= shipped.scene_limit and monitor.decision.threshold != shipped.threshold
 
 
 def test_a_frame_scores_the_same_in_a_batch(fast):

@@ -39,6 +39,6 @@ def find_decision(monitor: Watcher, normal: Any, false_alarms: float, per: Unit)
         raise InputError("There are no frames to calibrate on: give a folder, a Dataset or batches that hold some.")
     signs = Signs(*torch.tensor(rows).T)
     if per == "frame":
-        return decide(signs, false_alarms)
+        return decide(signs, false_alarms, earlier=monitor.decision)
     pixels.merge_processes()
-    return decide(signs, false_alarms, pixels.evidence.features[:, 0])
+    return decide(signs, false_alarms, pixels.evidence.features[:, 0], monitor.decision)

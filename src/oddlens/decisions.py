@@ -42,11 +42,11 @@ class Decision(BaseModel):
 
 
 def detail(inputs: Tensor) -> Tensor:
-    """The mean step between neighbouring cells of a 32x32 thumbnail, which averages sensor noise away."""
+    """The mean second difference of a 16x16 thumbnail. Neither sensor noise nor a smooth glow adds much to it."""
     rows, columns = (torch.arange(128, device=inputs.device) * side // 128 for side in inputs.shape[2:])
-    cells = F.avg_pool2d(inputs.index_select(2, rows).index_select(3, columns).float(), 4)
-    down, across = cells[:, :, 1:] - cells[:, :, :-1], cells[..., 1:] - cells[..., :-1]
-    return (down.abs().mean((1, 2, 3)) + across.abs().mean((1, 2, 3))) / 2
+    cells = F.avg_pool2d(inputs.index_select(2, rows).index_select(3, columns).float(), 8)
+    both = torch.cat([cells, cells.mT], 1)
+    return (both[..., 2:] + both[..., :-2] - 2 * both[..., 1:-1]).abs().mean((1, 2, 3))
 
 
 def require_enough(count: int, false_alarms: float, unit: str) -> None:
@@ -75,16 +75,22 @@ def _just_above(value: float) -> float:
     return value + 1e-5 * abs(value)
 
 
-def decide(signs: Signs, false_alarms: float, pixels: Tensor | None = None) -> Decision:
-    """From the signs of normal frames. With a sample of their `pixels`, the budget is per pixel."""
+def decide(
+    signs: Signs, false_alarms: float, pixels: Tensor | None = None, earlier: Decision | None = None
+) -> Decision:
+    """From the signs of normal frames. With a sample of their `pixels`, the budget is per pixel.
+
+    Scenes that an `earlier` decision found familiar stay so: one drive's frames must not make all other roads strange.
+    """
     per: Unit = "frame" if pixels is None else "pixel"
     threshold = conformal_threshold(signs.peak if pixels is None else pixels, false_alarms, per)
-    # The scene's limits lie far outside all that normal frames showed, so that they take next to nothing of the budget.
+    # The scene's limits lie outside all that normal frames showed, so that they take next to nothing of the budget.
     highest, usual = float(signs.scene.max()), float(signs.scene.median())
+    scene_limit = _just_above(highest + (highest - usual) * 4 / math.sqrt(len(signs.scene)))
     return Decision(
         threshold=threshold,
         outline=min(threshold, _just_above(float(signs.peak.median()))),
-        scene_limit=_just_above(highest + (highest - usual) * max(1, 6 / math.sqrt(len(signs.scene)))),
+        scene_limit=max(scene_limit, earlier.scene_limit) if earlier else scene_limit,
         detail_floor=float(signs.detail.min()) / 4,
         false_alarms=false_alarms,
         per=per,
