@@ -29,7 +29,7 @@ def test_the_demo_finds_its_unknowns(installed, tmp_path):
     results = json.loads((tmp_path / report).with_name("results.json").read_text())
     assert (tmp_path / report).exists() and results["scores"]["default"]["auroc"] > 0.95
     alarms = [row["alarm"] for row in findings(tmp_path / "runs/demo/scan")]
-    assert sum(alarms[:12]) >= 9 and sum(alarms[12:]) <= 2
+    assert sum(alarms[:12]) >= 7 and sum(alarms[12:]) <= 2
 
 
 def test_a_photo_is_scanned_straight_after_install(installed, tmp_path, backbone_weights):

@@ -16,7 +16,7 @@ task = "segmenter"
 out = "model"
 steps = 240
 batch_size = 4
-model = { kind = "UNet", widths = [16, 16, 32], dropout = 0.05 }
+model = { kind = "UNet", widths = [24, 16, 32], dropout = 0.0 }
 preprocess = { size = [80, 160] }
 optimizer = { learning_rate = 0.01, warm_up = 0.1 }
 data = { train = "streets/train", test = "streets/val" }

@@ -38,6 +38,11 @@ def test_blurs_average_over_the_cells_that_exist(step, oracle):
     np.testing.assert_allclose(step(score, evidence, image), expected, atol=1e-5)
 
 
+def test_coarsening_averages_only_what_is_too_fine():
+    score = torch.randn(2, 3, 12)
+    torch.testing.assert_close(STEPS["coarse"](4)(score, None, None), score.unflatten(2, (4, 3)).mean(3))
+
+
 def test_feature_smoothing_averages_over_look_alikes():
     score, evidence, image = scene()
     smoothed = FeatureSmoothing(0.2, rounds=2)(score, evidence, image)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from oddlens.refine.affinity import FeatureSmoothing
 from oddlens.refine.base import Refinement
-from oddlens.refine.blur import AveragePool, GaussianSmoothing
+from oddlens.refine.blur import AveragePool, Coarsening, GaussianSmoothing
 from oddlens.refine.context import Context
 from oddlens.refine.edges import CompactCRF, GuidedUpsampling
 from oddlens.refine.matting import Matting
@@ -12,6 +12,7 @@ from oddlens.refine.recall import Dilation, GroundPrior
 
 STEPS: dict[str, Callable[[], Refinement]] = {
     "average": AveragePool,
+    "coarse": Coarsening,
     "gaussian": GaussianSmoothing,
     "crf": CompactCRF,
     "affinity": FeatureSmoothing,
@@ -23,6 +24,7 @@ STEPS: dict[str, Callable[[], Refinement]] = {
 __all__ = [
     "STEPS",
     "AveragePool",
+    "Coarsening",
     "CompactCRF",
     "Context",
     "Dilation",

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
 from oddlens.refine.base import Refinement
+from oddlens.refine.grids import area_mean
 
 
 def blur(maps: Tensor, taps: Tensor) -> Tensor:
@@ -31,6 +32,19 @@ class AveragePool(Refinement):
 
     def forward(self, score: Tensor, evidence: Evidence, image: Tensor) -> Tensor:
         return blur(score, score.new_ones(self.size))
+
+
+class Coarsening(Refinement):
+    """Averages a map down to at most `side` cells a side. A fine decoder has spikes along its class borders."""
+
+    def __init__(self, side: int = 64) -> None:
+        super().__init__()
+        if not isinstance(side, int) or side < 1:
+            raise InputError(f"Cannot keep {side} cells a side: give a whole number from 1.")
+        self.side = side
+
+    def forward(self, score: Tensor, evidence: Evidence, image: Tensor) -> Tensor:
+        return area_mean(score[:, None], [torch.sym_min(side, self.side) for side in score.shape[1:]])[:, 0]
 
 
 class GaussianSmoothing(Refinement):
