@@ -77,6 +77,13 @@ def test_a_frame_scores_the_same_in_a_batch(fast):
     torch.testing.assert_close(fast(pictures).score[1], fast(pictures[1]).score[0], atol=0.03, rtol=0)
 
 
+def test_the_int8_export_needs_no_frames_and_agrees(fast, tmp_path):
+    fast.export(tmp_path / "fast.onnx", int8=True)
+    picture = street_scene(3, (360, 640), unknown=True)[0]
+    ours, exported = fast(picture), oddlens.load(tmp_path / "fast.onnx")(picture)
+    assert exported.alarm == ours.alarm and (exported.score - ours.score).abs().mean() < 0.03
+
+
 def test_the_road_monitor_outlines_real_animals(backbone_weights, real_data):
     monitor, frames = oddlens.load("road"), list(open_split(real_data / "road-anomaly")[::5])
     results, labels = [monitor(frame.image) for frame in frames], np.stack([frame.labels for frame in frames])

@@ -143,7 +143,9 @@ class Monitor(Watcher):
     def read(self, inputs: Tensor, output: Output, size: tuple[int, int]) -> Result:
         """Everything after the model's forward pass, for pictures of `size`."""
         evidence, task = output.evidence, self.task
-        grids = {name: score.to(inputs.device)(evidence).float() for name, score in self.scores.items()}
+        for score in () if torch.compiler.is_exporting() else self.scores.values():
+            score.to(inputs.device)
+        grids = {name: score(evidence).float() for name, score in self.scores.items()}
         first = next(iter(self.scores))
         # Any NaN or infinity on the way reaches the peak, where one check finds it.
         fault = sum(0 * values.sum(dtype=torch.float32) for values in (inputs, output.logits, *grids.values()))
