@@ -8,7 +8,7 @@ from oddlens.errors import InputError
 from oddlens.evidence import Evidence
 from oddlens.products import project
 from oddlens.refine.base import Refinement
-from oddlens.refine.grids import area_mean, bilinear
+from oddlens.refine.grids import area_mean, at_most, bilinear
 
 
 def cosines(features: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class FeatureSmoothing(Refinement):
         self.temperature, self.rounds, self.side = temperature, rounds, side
 
     def forward(self, score: Tensor, evidence: Evidence, image: Tensor) -> Tensor:
-        size = [torch.sym_min(side, self.side) for side in evidence.features.shape[2:]]
+        size = at_most(evidence.features, self.side)
         weights = (cosines(area_mean(evidence.features, size)) / self.temperature).softmax(2)
         coarse = area_mean(score[:, None], size)
         smooth = coarse.flatten(2).mT

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
 from oddlens.refine.base import Refinement
-from oddlens.refine.grids import area_mean
+from oddlens.refine.grids import area_mean, at_most
 
 
 def blur(maps: Tensor, taps: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class Coarsening(Refinement):
         self.side = side
 
     def forward(self, score: Tensor, evidence: Evidence, image: Tensor) -> Tensor:
-        return area_mean(score[:, None], [torch.sym_min(side, self.side) for side in score.shape[1:]])[:, 0]
+        return area_mean(score[:, None], at_most(score, self.side))[:, 0]
 
 
 class GaussianSmoothing(Refinement):

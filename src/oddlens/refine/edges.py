@@ -1,5 +1,7 @@
 """Steps that make a score map follow the edges of the picture."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,7 @@ class GuidedUpsampling(Refinement):
         self.stride, self.colour, self.spread = stride, colour, spread
 
     def forward(self, score: Tensor, evidence: Evidence, image: Tensor) -> Tensor:
-        size = [torch.sym_max(score.shape[1 + axis], image.shape[2 + axis] // self.stride) for axis in (0, 1)]
+        size: Any = [torch.sym_max(score.shape[1 + axis], image.shape[2 + axis] // self.stride) for axis in (0, 1)]
         (rows, down), (columns, across) = (_places(size[axis], score.shape[1 + axis], score) for axis in (0, 1))
         fine = area_mean(image, size)
         coarse = torch.cat([score[:, None], area_mean(fine, score.shape[1:])], 1)

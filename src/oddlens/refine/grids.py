@@ -1,6 +1,7 @@
 """Moving maps `[B,C,h,w]` between grids that all cover the same frame, in ways that export at any size."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,11 @@ from torch.nn import functional as F
 
 def _unchanged(maps: Tensor, size: Sequence[int]) -> bool:
     return not torch.compiler.is_exporting() and list(maps.shape[2:]) == list(size)
+
+
+def at_most(maps: Tensor, most: int) -> list[Any]:
+    """The size of the last two axes, with neither above `most`."""
+    return [torch.sym_min(side, most) for side in maps.shape[-2:]]
 
 
 def bilinear(maps: Tensor, size: Sequence[int]) -> Tensor:

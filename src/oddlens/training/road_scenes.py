@@ -43,7 +43,7 @@ def practice_scene(photo: Photo, skins: Sequence[np.ndarray], stride: int, rng: 
         foot = max(int(rows[spot]), int(0.85 * len(shape))), int(columns[spot])
         if size > 0.4 * height:
             foot = foot[0], int(image.shape[1] * rng.uniform(0.2, 0.8))
-        _stand(image, labels, shape, _skin(shape, skins[rng.integers(len(skins))], rng), foot, rng)
+        _stand(image, labels, shape, _skin(shape, skins[int(rng.integers(len(skins)))], rng), foot, rng)
     return Photo(_camera(image, rng), labels, view.ground)
 
 

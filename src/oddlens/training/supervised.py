@@ -57,7 +57,8 @@ class SupervisedJob(Job):
         if not (labels >= 0).any():
             raise InputError(f"Nothing in {self.recipe.data.train} is labelled with a class: check its labels.")
         if self.recipe.data.balance_classes:
-            counts = sum(part[part >= 0].bincount(minlength=len(self.class_weights)) for part in labels.split(64))
+            parts = [part[part >= 0].bincount(minlength=len(self.class_weights)) for part in labels.split(64)]
+            counts = torch.stack(parts).sum(0)
             self.class_weights = 1 / (1.02 + counts / counts.sum()).log().to(self.device)
         if not self.losses:
             return
