@@ -26,7 +26,7 @@ from oddlens.training.schema import Outliers
 
 GROUND = "ground:road=3,pavement=4"
 STEPS = f"dilate+{GROUND}+gaussian:sigma=5"
-CHOSEN_STEPS = f"{GROUND}+gaussian:sigma=5"
+CHOSEN_STEPS = f"dilate+{GROUND},weight=1+gaussian:sigma=5"
 CANDIDATES = [
     "hybrid",
     "hybrid+gaussian:sigma=5",
@@ -40,7 +40,7 @@ CANDIDATES = [
     f"dropout-vim+{CHOSEN_STEPS}",
     f"dropout-vim+{STEPS}",
     f"dropout-vim+dilate:reach=2+{GROUND}+gaussian:sigma=7",
-    f"dropout-vim+dilate+{GROUND},weight=1+gaussian:sigma=5",
+    f"dropout-vim+{GROUND}+gaussian:sigma=5",
 ]
 
 
