@@ -37,7 +37,6 @@ def main(data, scratch):
         speed_ratios.scanning(data, scratch),
         speed_ratios.six_scores(),
         speed_ratios.distances(),
-        speed_ratios.metrics(),
         speed_ratios.start_up(),
     )
     rows = [(work, duration(ours), other, duration(its), f"{its / ours:.3g}x") for work, ours, other, its in measured]

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from PIL import Image
 from pytorch_ood import detector
-from pytorch_ood.metrics import OODMetrics
 from timing import process, race
 from torch.nn import functional as F
 from torchvision.models import resnet18
@@ -80,19 +79,6 @@ def frames(photos, paper, scratch):
     seen, image = road(frame).evidence, road.preprocess.colours(road.preprocess(torch.from_numpy(frame[None])))
     grid = score(seen)
     yield "`road`'s refinement", race(lambda: score.refine(grid, seen, image))[0], "all of `road`", times[-1]
-
-
-def metrics():
-    is_ood = torch.rand(112 * 256 * 512) < 0.02
-    values = torch.randn(len(is_ood)) + 1.5 * is_ood
-
-    def peer():
-        gathered = OODMetrics()
-        gathered.update(values, -is_ood.long())
-        gathered.compute()
-
-    ours, theirs = race(lambda: oddlens.metrics.ood_metrics(values, is_ood), peer, repeats=3, warm=False)
-    yield "AUROC, AP and FPR95 of 14.6 million pixels", ours, "pytorch-ood", theirs
 
 
 def distances():
