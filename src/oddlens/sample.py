@@ -133,7 +133,7 @@ class Sample:
 
     def _reorder(self, order: NDArray[np.intp]) -> None:
         self._keys = self._keys[order]
-        self._columns = [column.index_select(0, torch.from_numpy(order)) for column in self._columns]
+        self._columns = [_rows_at(column, order) for column in self._columns]
 
     def _in_order(self) -> list[Tensor]:
         if len(self) < 2:
@@ -178,7 +178,12 @@ class Sample:
         return weight, column_mean(self.evidence.logits) - weight @ self.mean
 
 
+def _rows_at(rows: Tensor, places: NDArray[np.intp]) -> Tensor:
+    # NumPy asks the system for huge pages, so it fills a large new array several times faster than torch.
+    return torch.from_numpy(rows.numpy()[places])
+
+
 def _take(tensor: Tensor, image: Tensor, position: Tensor) -> Tensor:
     if tensor.ndim == 2:
-        return tensor.index_select(0, image.to(tensor.device)).float().cpu()
+        return _rows_at(tensor.float().cpu(), image.numpy())
     return tensor.flatten(2)[image, :, position].float().cpu()

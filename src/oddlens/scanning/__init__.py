@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from oddlens import distributed
-from oddlens.data.prefetch import prefetch
+from oddlens.data.prefetch import hand_over, prefetch
 from oddlens.data.video import is_video
 from oddlens.errors import InputError
 from oddlens.files import make_output_folder
@@ -56,11 +56,15 @@ def scan(
         make_output_folder(out / "overlays")
     distributed.gather(None)
     frames = prefetch(frames_to_scan(sources, journal.done, consecutive))
-    verdicts = prefetch(judge(monitor, frames, on_road, consecutive))
+    verdicts = judge(monitor, frames, on_road, consecutive)
     photos_only = not any(is_video(source.path) for source in sources)
     total = (len(sources) - len(journal.done)) // distributed.world_size() if photos_only else None
-    for _, piece in groupby(_announced(verdicts, total), lambda each: (each.frame.source, each.frame.piece)):
-        write_piece(piece, journal, Scale.of(monitor) if overlays else None, maps)
+
+    def write(judged: Iterator[Verdict]) -> None:
+        for _, piece in groupby(judged, lambda each: (each.frame.source, each.frame.piece)):
+            write_piece(piece, journal, Scale.of(monitor) if overlays else None, maps)
+
+    hand_over(_announced(verdicts, total), write)
     return journal.finish()
 
 

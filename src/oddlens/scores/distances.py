@@ -79,7 +79,8 @@ class KNN(Score):
         neighbours = sample.evidence.features[-(self.bank or (4096 if sample.of_pixels else 50_000)) :]
         if not 0 < self.k < len(neighbours):
             raise InputError(f"k is {self.k} with {len(neighbours)} neighbours: lower k, or fit on more images.")
-        self.neighbours = unit(neighbours)
+        lengths = torch.linalg.vector_norm(neighbours, dim=1, keepdim=True).clamp_min(1e-15)
+        self.neighbours = torch.from_numpy(neighbours.numpy() / lengths.numpy())  # NumPy's new arrays fill faster
 
     def normal_scores(self, sample: Sample, rows: int | None = None) -> Tensor:
         """A row in the bank would be its own neighbour, so there the next one counts."""
