@@ -3,6 +3,7 @@
 import copy
 import itertools
 import shutil
+from functools import partial
 
 import numpy as np
 import torch
@@ -53,9 +54,11 @@ def paper_monitor(photos):
 def frames(photos, paper, scratch):
     frame, hybrid = photos[5], paper.scores["hybrid"]
     inputs = paper.preprocess(torch.from_numpy(frame[None]))
-    evidence = paper.model.evidence(inputs)
-    ours, plain = race(lambda: hybrid(evidence), lambda: plain_hybrid(evidence, hybrid), repeats=41)
-    yield "the hybrid on 32 features and 19 logits, 256x512", ours, "the equations with pixels as rows", plain
+    for name, layout in (("first", torch.contiguous_format), ("last", torch.channels_last)):
+        evidence = paper.model.evidence(inputs).map(partial(torch.Tensor.contiguous, memory_format=layout))
+        ours, plain = race(partial(hybrid, evidence), partial(plain_hybrid, evidence, hybrid), repeats=41)
+        work = f"the hybrid on 32 features and 19 logits, 256x512, channels {name}"
+        yield work, ours, "the equations with pixels as rows", plain
 
     road, fast = oddlens.load("road"), oddlens.load("road-fast")
     fast.export(scratch / "road-fast.onnx", int8=True)
@@ -117,7 +120,7 @@ def six_scores():
 
 def scanning(data, scratch):
     photos, drive = list_images(data / "road-anomaly/images"), list_images(data / "camvid/val/images")
-    for name, monitor, count in [("`road`", "road", 20), ("`road-fast` in int8", scratch / "road-fast.onnx", 160)]:
+    for name, monitor, count in [("`road`", "road", 10), ("`road-fast` in int8", scratch / "road-fast.onnx", 80)]:
         monitor, folder, clip = oddlens.load(monitor), scratch / f"photos{count}", scratch / f"clip{count}.mp4"
         folder.mkdir()
         with write_video(clip) as video:
@@ -132,7 +135,7 @@ def scanning(data, scratch):
             ours, alone = race(
                 lambda monitor=monitor, source=source: oddlens.scan(monitor, source, scratch / "scan", overwrite=True),
                 lambda monitor=monitor, pictures=pictures: [monitor(picture).alarm for picture in pictures],
-                repeats=1 if count < 100 else 2,
+                repeats=3,
                 warm=False,
             )
             kind = "photos" if source == folder else "video"

@@ -179,8 +179,9 @@ class Sample:
 
 
 def _rows_at(rows: Tensor, places: NDArray[np.intp]) -> Tensor:
-    # NumPy asks the system for huge pages, so it fills a large new array several times faster than torch.
-    return torch.from_numpy(rows.numpy()[places])
+    # NumPy asks the system for huge pages, so its large new arrays fill several times faster than torch's.
+    taken = torch.from_numpy(np.empty((len(places), *rows.shape[1:]), rows.numpy().dtype))
+    return torch.index_select(rows, 0, torch.from_numpy(places), out=taken)
 
 
 def _take(tensor: Tensor, image: Tensor, position: Tensor) -> Tensor:

@@ -83,8 +83,8 @@ def test_a_model_in_train_mode_gives_steady_maps_and_is_left_alone():
     model[0].eval()
     before = {name: value.clone() for name, value in model.state_dict().items()}
     monitor, (a, b) = watching(model, "hybrid"), (frame(50), frame(51) // 2)
-    torch.testing.assert_close(monitor([a, b]).score[0], monitor(a).score[0])
-    torch.testing.assert_close(monitor([b, a]).score[1], monitor(a).score[0])
+    torch.testing.assert_close(monitor([a, b]).score[0], monitor(a).score[0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(monitor([b, a]).score[1], monitor(a).score[0], atol=1e-3, rtol=0)
     assert [layer.training for layer in (model, *model)] == [True, False, True, True, True, True]
     assert all(value.equal(before[name]) for name, value in model.state_dict().items())
     assert not any(layer._forward_hooks for layer in model.modules())

@@ -1,7 +1,5 @@
 """Linear algebra that several scores share, on channel-first `[B,D,P]` tensors."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -9,23 +7,8 @@ from oddlens.errors import InputError
 from oddlens.moments import noise_floor
 from oddlens.products import project
 
-__all__ = ["EPSILON", "channel_sum", "contenders", "length", "principal_axes", "project", "unit"]
+__all__ = ["EPSILON", "channel_sum", "length", "principal_axes", "project", "unit"]
 EPSILON = 1e-12
-
-
-def contenders(values: Tensor, k: int) -> Tensor:
-    """Fewer of `[B,N,P]` along axis 1, among them the k largest: those lie in the k groups with the largest maxima."""
-    if k == 1:
-        return values.amax(1, keepdim=True)
-    count = 64 * math.ceil(math.sqrt(k * values.shape[1]) / 64)  # `amax` is fast on multiples of 64
-    size = values.shape[1] // count
-    if size < 2:
-        return values
-    whole = size * count
-    groups = values.mT[..., :whole].unflatten(2, (size, -1))
-    best = groups.amax(2).topk(k, sorted=False).indices
-    chosen = groups.gather(3, best[:, :, None].expand(-1, -1, size, -1)).flatten(2)
-    return torch.cat([chosen, values.mT[..., whole:]], 2).mT
 
 
 def channel_sum(columns: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from oddlens.sample import Sample
 S = TypeVar("S", bound="Score")
 # A tile's widest intermediate holds about this many floats, so that it stays in the CPU's cache.
 _TILE_FLOATS = 1 << 18
-_LEAST_TILE = 512
+_LEAST_TILE = 256
 
 
 class Score(Part):

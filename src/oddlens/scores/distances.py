@@ -1,13 +1,16 @@
 """Scores that measure how far a feature h is from the normal ones."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
 from oddlens.moments import column_mean, moments
 from oddlens.sample import Sample
-from oddlens.scores.algebra import contenders, project, unit
+from oddlens.scores.algebra import project, unit
 from oddlens.scores.base import Score, pointwise
 
 _BANK_PART = 12_800  # a tile's cosines to this many neighbours are small enough for the allocator to reuse
@@ -92,7 +95,7 @@ class KNN(Score):
         )
 
     def row_width(self) -> int:
-        return min(len(self.neighbours), _BANK_PART)
+        return len(self.neighbours)
 
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
@@ -104,9 +107,20 @@ class KNN(Score):
     def _nearest(self, features: Tensor, k: int) -> Tensor:
         """The k largest cosines, in falling order."""
         features = unit(features)
-        cosines = torch.cat([contenders(project(part, features), k) for part in self.neighbours.split(_BANK_PART)], 1)
-        cosines = contenders(cosines, k)
-        return cosines if k == 1 else cosines.topk(k, 1).values
+        groups = 64 * math.ceil(math.sqrt(k * len(self.neighbours)) / 64)  # `amax` is fast on multiples of 64
+        parts = (project(part, features).mT for part in self.neighbours.split(groups * max(1, _BANK_PART // groups)))
+        if k == 1:
+            return torch.stack([part.amax(2) for part in parts]).amax(0)[:, None]
+        # The k largest lie in the k groups with the largest maxima, and only those are sorted.
+        grouped = [_in_groups(part, groups) for part in parts]
+        best = torch.stack([part.amax(2) for part in grouped]).amax(0).topk(k, sorted=False).indices[:, :, None]
+        chosen = [part.gather(3, best.expand(-1, -1, part.shape[2], -1)).flatten(2) for part in grouped]
+        return torch.cat(chosen, 2).topk(k).values.mT
+
+
+def _in_groups(cosines: Tensor, groups: int) -> Tensor:
+    missing = -cosines.shape[2] % groups
+    return (F.pad(cosines, (0, missing), value=-2.0) if missing else cosines).unflatten(2, (-1, groups))
 
 
 def _chord(cosine: Tensor) -> Tensor:

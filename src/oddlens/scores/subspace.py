@@ -11,7 +11,7 @@ from oddlens.scores.base import Score, pointwise, standardized
 from oddlens.scores.logits import Energy
 
 _MOST_COMPONENTS = 64
-_SCALE_ROWS = 8192  # a mean of this many is within a fraction of a percent
+_SCALE_ROWS = 4096  # a mean of this many is within a fraction of a percent
 
 
 class NECO(Score):
