@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from timing import table, table_row
 from torch import Tensor
 
 from oddlens.models import Backbone
@@ -34,12 +35,11 @@ def percent(fractions: Iterable[float] | float) -> str:
 
 
 def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(table_row(cells), flush=True)
 
 
 def print_header(*cells: str) -> None:
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
+    print(table(cells, []), flush=True)
 
 
 def remembering(backbone: Backbone) -> Callable[[Tensor], Tensor]:

@@ -37,5 +37,9 @@ def duration(value):
     return f"{value:.1f} s" if value >= 1 else f"{1000 * value:.3g} ms"
 
 
+def table_row(cells):
+    return f"| {' | '.join(map(str, cells))} |"
+
+
 def table(header, rows):
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+    return "\n".join(map(table_row, [header, ["---"] * len(header), *rows]))

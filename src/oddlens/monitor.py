@@ -137,14 +137,14 @@ class Monitor(Watcher):
         if not all(score.fitted for score in self.scores.values()):
             raise NotFittedError("The monitor is not fitted: call fit with normal images first.")
         inputs, output = self._run(pictures)
+        for score in self.scores.values():
+            score.to(inputs.device)
         size = pictures.shape[1:3] if pictures.dtype == torch.uint8 else pictures.shape[2:]
         return self.read(inputs, output, (size[0], size[1]))
 
     def read(self, inputs: Tensor, output: Output, size: tuple[int, int]) -> Result:
         """Everything after the model's forward pass, for pictures of `size`."""
         evidence, task = output.evidence, self.task
-        for score in () if torch.compiler.is_exporting() else self.scores.values():
-            score.to(inputs.device)
         grids = {name: score(evidence).float() for name, score in self.scores.items()}
         first = next(iter(self.scores))
         # Any NaN or infinity on the way reaches the peak, where one check finds it.

@@ -94,7 +94,8 @@ def test_mean_f1():
 
 def sketched(frames):
     ranks, weights = sketch_ranks(len(frames[0]))
-    return Points.join(Points(np.full(len(ranks), n), np.sort(own)[ranks], weights) for n, own in enumerate(frames))
+    parts = (Points(np.full(len(ranks), n), np.sort(own)[ranks], weights) for n, own in enumerate(frames))
+    return Points(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def pooled(normal, unknown):

@@ -56,7 +56,7 @@ def trace(monitor: Monitor, record: ExportRecord, frames: Tensor) -> list[onnx.M
         graphs = [
             _graph(before, image, axes, nn.Identity()),
             _graph(model, inputs, axes, monitor.model, legacy=boxes),
-            _graph(after, image | inputs | evidence | limits, axes, nn.ModuleList(monitor.scores.values())),
+            _graph(after, image | inputs | evidence | limits, axes, nn.ModuleList(monitor.scores.values()).cpu()),
         ]
     for node in (node for graph in graphs for node in graph.graph.node if node.op_type == "Resize"):
         settings = {attribute.name: attribute for attribute in node.attribute}

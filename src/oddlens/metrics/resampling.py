@@ -3,7 +3,7 @@
 Pixels of one photo rise and fall together, so it is photos that are resampled.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +25,6 @@ class Points(NamedTuple):
     frames: np.ndarray
     values: np.ndarray
     weights: np.ndarray
-
-    @classmethod
-    def join(cls, parts: Iterable["Points"]) -> "Points":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def sketch_ranks(count: int) -> tuple[np.ndarray, np.ndarray]:

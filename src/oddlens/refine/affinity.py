@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
-from oddlens.products import project
+from oddlens.products import linear
 from oddlens.refine.base import Refinement
 from oddlens.refine.grids import area_mean, at_most, bilinear
 
@@ -16,7 +16,7 @@ def cosines(features: Tensor) -> Tensor:
     cells = F.normalize(features.flatten(2).mT, dim=2)
     if torch.compiler.is_exporting() or not cells.is_cpu:
         return cells @ cells.mT
-    frames = [project(frame, frame.T[None]).mT for frame in cells.contiguous()]
+    frames = [linear(frame, frame)[None] for frame in cells.contiguous()]
     return frames[0] if len(frames) == 1 else torch.cat(frames)
 
 

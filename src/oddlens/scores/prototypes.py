@@ -4,6 +4,7 @@ from torch import Tensor
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
+from oddlens.products import linear
 from oddlens.sample import Sample
 from oddlens.scores.algebra import project, unit
 from oddlens.scores.base import Score, pointwise
@@ -19,7 +20,7 @@ def spherical_k_means(rows: Tensor, count: int, rounds: int = 6) -> Tensor:
     for _ in range(rounds):
         sums = 1e-3 * centres  # a centre that wins no row stays where it is
         for block in rows.split(1024):
-            sums.index_add_(0, project(centres, block.T[None])[0].T.max(1).indices, block)
+            sums.index_add_(0, linear(block, centres).max(1).indices, block)
         centres = unit(sums)
     return centres
 
