@@ -9,19 +9,25 @@ _LEAST_SIDE = 64
 
 def linear(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. In float32, oneDNN's product takes under half the time of torch's default on AMD processors."""
-    if _suits_onednn(matrix, rows) and min(*matrix.shape, rows.shape[-2]) >= _LEAST_SIDE:
+    if suits_onednn(matrix, rows) and min(*matrix.shape, rows.shape[-2]) >= _LEAST_SIDE:
         return _onednn(rows, matrix, bias)
     return F.linear(rows, matrix, bias)
 
 
 def project(matrix: Tensor, columns: Tensor) -> Tensor:
     """`[O,D]` times `[B,D,P]`, as `[B,O,P]`."""
-    if _suits_onednn(matrix, columns):
+    if suits_onednn(matrix, columns):
         if min(*matrix.shape, columns.shape[2]) >= _LEAST_SIDE:
             return _onednn(columns.mT.flatten(0, 1), matrix).unflatten(0, (len(columns), -1)).mT
         if len(columns) == 1 and columns.shape[2] >= _LEAST_SIDE**2 and min(matrix.shape) >= 8:
             return _onednn(matrix, columns[0].T)[None]  # a small matrix is faster in the place of the rows
     return torch.bmm(matrix.expand(columns.shape[0], -1, -1), columns)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`. A channel shuffle is the same move, and has a kernel that is twice as fast."""
+    pixel = matrix.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixel, len(matrix)).reshape(matrix.shape[1], -1)
 
 
 def _onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,7 +36,7 @@ def _onednn(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")
 
 
-def _suits_onednn(matrix: Tensor, values: Tensor) -> bool:
+def suits_onednn(matrix: Tensor, values: Tensor) -> bool:
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
     training = torch.is_grad_enabled() and (matrix.requires_grad or values.requires_grad)

@@ -12,7 +12,7 @@ from torch import Tensor
 from oddlens import distributed
 from oddlens.errors import InputError, ModelError
 from oddlens.evidence import Evidence
-from oddlens.moments import column_mean, moments, solve
+from oddlens.moments import column_mean, covariance, solve
 
 DEFAULT_ROWS = 250_000
 Keys = NDArray[np.uint64]
@@ -41,12 +41,18 @@ class Sample:
         self._keys: Keys = np.empty(0, np.uint64)
         self._columns: list[Tensor] = []  # labels, features, logits, then layers
         self._sorted = True
+        self._borrowed = False  # the columns are the caller's own tensors
 
     @classmethod
     def of(cls, evidence: Evidence, labels: Tensor | None = None) -> Self:
-        """Every row of `evidence`."""
+        """Every row of `evidence`. Rows `[N,D]` are not copied, so leave them as they are until the fit is done."""
         sample = cls(max(2, len(evidence) * evidence.features.shape[2:].numel()))
-        sample.add(evidence, range(len(evidence)), labels)
+        if evidence.features.ndim == 2 and len(evidence) > 1 and (labels is None or labels.min() >= 0):
+            sample._keys = _hash(np.arange(len(evidence), dtype=np.uint64), 1)
+            sample._columns = _columns(evidence.map(lambda tensor: tensor.detach().float().cpu()), labels)
+            sample._sorted, sample._borrowed = False, True
+        else:
+            sample.add(evidence, range(len(evidence)), labels)
         return sample
 
     def __len__(self) -> int:
@@ -74,13 +80,7 @@ class Sample:
         index = torch.from_numpy(offered[chosen])
         image, position = index // positions, index % positions
         rows = evidence.map(lambda tensor: _take(tensor.detach(), image, position))
-        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in rows.tensors):
-            raise ModelError("The features or logits hold NaN or infinity: check the model's weights and its input.")
-        if labels is not None:
-            classes = labels.flatten().cpu()[index].long()
-        else:
-            classes = rows.logits.max(1).indices if rows.logits.shape[1] else torch.zeros(len(rows), dtype=torch.long)
-        self._store(slots, [classes, *rows.tensors])
+        self._store(slots, _columns(rows, None if labels is None else labels.flatten().cpu()[index]))
 
     def merge(self, other: "Sample") -> None:
         self.of_pixels |= other.of_pixels
@@ -119,11 +119,12 @@ class Sample:
             self._columns = rows
             return
         # Pages that are never written cost no memory, so the full capacity is reserved at once.
-        self._columns = [held if len(held) == self.capacity else self._reserved(held) for held in self._columns]
+        if self._borrowed or len(self._columns[0]) < self.capacity:
+            self._columns = [self._reserved(held) for held in self._columns]
         for column, new in zip(self._columns, rows, strict=True):
             column.index_copy_(0, torch.from_numpy(slots), new)
-        self._sorted = False
-        for statistic in ("mean", "_moments", "head"):
+        self._sorted = self._borrowed = False
+        for statistic in ("mean", "covariance", "head"):
             self.__dict__.pop(statistic, None)
 
     def _reserved(self, held: Tensor) -> Tensor:
@@ -133,7 +134,7 @@ class Sample:
 
     def _reorder(self, order: NDArray[np.intp]) -> None:
         self._keys = self._keys[order]
-        self._columns = [_rows_at(column, order) for column in self._columns]
+        self._columns, self._borrowed = [_rows_at(column, order) for column in self._columns], False
 
     def _in_order(self) -> list[Tensor]:
         if len(self) < 2:
@@ -147,26 +148,33 @@ class Sample:
 
     @property
     def evidence(self) -> Evidence:
-        _, features, logits, *layers = self._in_order()
-        return Evidence(features, logits, tuple(layers))
+        return _evidence(self._in_order())
 
     @property
     def labels(self) -> Tensor:
         return self._in_order()[0]
 
+    def part(self, rows: slice) -> Evidence:
+        """`evidence[rows]`, without putting the other rows in order."""
+        if not self._borrowed:
+            return self.evidence[rows]
+        places = np.argsort(self._keys)[rows]
+        return _evidence([_rows_at(column, places) for column in self._columns])
+
+    def in_any_order(self) -> tuple[Evidence, Tensor]:
+        """`evidence` and `labels` for sums over all rows, which need no sorted copy of them."""
+        columns = self._columns if self._borrowed else self._in_order()
+        return _evidence(columns), columns[0]
+
     @cached_property
     def mean(self) -> Tensor:
         """Of the features, in float64."""
-        return column_mean(self.evidence.features)
+        return column_mean(self.in_any_order()[0].features)
 
     @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        return moments(self.evidence.features, self.mean, self.evidence.logits)
-
-    @property
     def covariance(self) -> Tensor:
         """Of the features, in float64. Scores that need it share one computation."""
-        return self._moments[0]
+        return covariance(self.in_any_order()[0].features, self.mean)
 
     @cached_property
     def head(self) -> tuple[Tensor, Tensor]:
@@ -174,8 +182,25 @@ class Sample:
 
         This recovers a linear last layer, and gives the nearest linear one for a 3x3 or summed head.
         """
-        weight = solve(*self._moments)
-        return weight, column_mean(self.evidence.logits) - weight @ self.mean
+        rows, _ = self.in_any_order()
+        own, cross = covariance(rows.features, self.mean, rows.logits).tensor_split([len(self.mean)])
+        weight = solve(self.__dict__.setdefault("covariance", own), cross)
+        return weight, column_mean(rows.logits) - weight @ self.mean
+
+
+def _columns(rows: Evidence, labels: Tensor | None) -> list[Tensor]:
+    if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in rows.tensors):
+        raise ModelError("The features or logits hold NaN or infinity: check the model's weights and its input.")
+    if labels is None:
+        labels = rows.logits.max(1).indices if rows.logits.shape[1] else torch.zeros(len(rows))
+    if labels.numel() != len(rows):
+        raise InputError(f"There are {labels.numel()} labels for {len(rows)} rows: give one for each.")
+    return [labels.flatten().cpu().long(), *rows.tensors]
+
+
+def _evidence(columns: list[Tensor]) -> Evidence:
+    _, features, logits, *layers = columns
+    return Evidence(features, logits, tuple(layers))
 
 
 def _rows_at(rows: Tensor, places: NDArray[np.intp]) -> Tensor:

@@ -1,19 +1,16 @@
 """Scores that measure how far a feature h is from the normal ones."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
-from oddlens.moments import column_mean, moments
+from oddlens.moments import column_mean, covariance, group_offsets, whitening
 from oddlens.sample import Sample
 from oddlens.scores.algebra import project, unit
 from oddlens.scores.base import Score, pointwise
-
-_BANK_PART = 12_800  # a tile's cosines to this many neighbours are small enough for the allocator to reuse
+from oddlens.scores.neighbours import largest_cosines, screened_cosines, worth_screening
 
 
 class Mahalanobis(Score):
@@ -33,24 +30,20 @@ class Mahalanobis(Score):
         self.declare("mean", "whitening", "centres")
 
     def fit(self, sample: Sample) -> None:
-        features = sample.evidence.features
+        rows, labels = sample.in_any_order()
         if self.normalise:
-            features = unit(features)
+            features = unit(rows.features)
             mean = column_mean(features)
-            total, _ = moments(features, mean)
+            total = covariance(features, mean)
         else:
-            mean, total = sample.mean, sample.covariance
-        _, groups, counts = sample.labels.unique(return_inverse=True, return_counts=True)
-        centres = mean.new_zeros(len(counts), len(mean))
-        for block, members in zip(features.split(4096), groups.split(4096), strict=True):
-            centres += torch.zeros_like(centres).float().index_add_(0, members, block - mean.float())
-        centres /= counts[:, None]
-        variances, axes = torch.linalg.eigh(total - centres.T * (counts.double() / len(features)) @ centres)
+            features, mean, total = rows.features, sample.mean, sample.covariance
+        _, groups, counts = labels.unique(return_inverse=True, return_counts=True)
+        centres = group_offsets(features, mean, groups, counts)
         # The floor keeps dead and duplicated channels, and directions that few rows never reached, finite.
         floor = max(1e-6 * float(total.diagonal().mean()), 1e-20)
-        whitening = axes.T / variances.clamp_min(floor).sqrt()[:, None]
-        self.mean, self.whitening = mean.float()[:, None], whitening.float().contiguous()
-        self.centres = (centres @ whitening.T).float()
+        matrix = whitening(total - centres.T * (counts.double() / len(features)) @ centres, floor)
+        self.mean, self.whitening = mean.float()[:, None], matrix.float().contiguous()
+        self.centres = (centres @ matrix.T).float()
 
     def row_width(self) -> int:
         return len(self.centres)
@@ -79,7 +72,9 @@ class KNN(Score):
         self.declare("neighbours")
 
     def fit(self, sample: Sample) -> None:
-        neighbours = sample.evidence.features[-(self.bank or (4096 if sample.of_pixels else 50_000)) :]
+        size = self.bank or (4096 if sample.of_pixels else 50_000)
+        # Their order does not matter if all rows stay.
+        neighbours = (sample.in_any_order()[0] if size >= len(sample) else sample.part(slice(-size, None))).features
         if not 0 < self.k < len(neighbours):
             raise InputError(f"k is {self.k} with {len(neighbours)} neighbours: lower k, or fit on more images.")
         lengths = torch.linalg.vector_norm(neighbours, dim=1, keepdim=True).clamp_min(1e-15)
@@ -87,40 +82,36 @@ class KNN(Score):
 
     def normal_scores(self, sample: Sample, rows: int | None = None) -> Tensor:
         """A row in the bank would be its own neighbour, so there the next one counts."""
-        features = sample.evidence.features[:rows]
+        features = sample.part(slice(rows)).features
         outside = len(sample) - len(self.neighbours)
-        parts = [(features[:outside], self.k), (features[outside:], self.k + 1)]
-        return torch.cat(
-            [_chord(self._nearest(block.T[None], k)[0, -1]) for part, k in parts for block in part.split(512)]
-        )
+        if worth_screening(features, self.neighbours, self.k + 1):
+            parts = [screened_cosines(unit(features), self.neighbours, self.k + 1)]
+        else:
+            parts = [
+                largest_cosines(unit(part.T[None]), self.neighbours, self.k + 1)[0] for part in features.split(512)
+            ]
+        cosines = torch.cat([part[:, -2:] for part in parts])
+        return _chord(torch.cat([cosines[:outside, 0], cosines[outside:, 1]]))
 
     def row_width(self) -> int:
         return len(self.neighbours)
 
-    @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
-        cosines = self._nearest(evidence.features, self.k + self.skip_self)
+        self.require_fitted()
+        features, k = evidence.features, self.k + self.skip_self
+        if not worth_screening(features, self.neighbours, k):
+            return self._in_tiles(evidence)
+        rows = F.normalize(features.movedim(1, -1).flatten(0, -2).float(), eps=1e-15)
+        return self._distance(screened_cosines(rows, self.neighbours, k)).view_as(features[:, 0])
+
+    @pointwise
+    def _in_tiles(self, evidence: Evidence) -> Tensor:
+        return self._distance(largest_cosines(unit(evidence.features), self.neighbours, self.k + self.skip_self))
+
+    def _distance(self, cosines: Tensor) -> Tensor:
         if self.skip_self:
-            return _chord(cosines[:, -1].where(cosines[:, 0] > 1 - 1e-5, cosines[:, -2]))
-        return _chord(cosines[:, -1])
-
-    def _nearest(self, features: Tensor, k: int) -> Tensor:
-        """The k largest cosines, in falling order."""
-        features = unit(features)
-        groups = 64 * math.ceil(math.sqrt(k * len(self.neighbours)) / 64)  # `amax` is fast on multiples of 64
-        parts = (project(part, features).mT for part in self.neighbours.split(groups * max(1, _BANK_PART // groups)))
-        if k == 1:
-            return torch.stack([part.amax(2) for part in parts]).amax(0)[:, None]
-        # The k largest lie in the k groups with the largest maxima, and only those are sorted.
-        grouped = [_in_groups(part, groups) for part in parts]
-        best = torch.stack([part.amax(2) for part in grouped]).amax(0).topk(k, sorted=False).indices[:, :, None]
-        chosen = [part.gather(3, best.expand(-1, -1, part.shape[2], -1)).flatten(2) for part in grouped]
-        return torch.cat(chosen, 2).topk(k).values.mT
-
-
-def _in_groups(cosines: Tensor, groups: int) -> Tensor:
-    missing = -cosines.shape[2] % groups
-    return (F.pad(cosines, (0, missing), value=-2.0) if missing else cosines).unflatten(2, (-1, groups))
+            return _chord(cosines[..., -1].where(cosines[..., 0] > 1 - 1e-5, cosines[..., -2]))
+        return _chord(cosines[..., -1])
 
 
 def _chord(cosine: Tensor) -> Tensor:

@@ -89,13 +89,13 @@ class ViM(Score):
         self.declare("origin", "residual")
 
     def fit(self, sample: Sample) -> None:
-        logits = self.logits_of(sample.evidence)
+        logits = self.logits_of(sample.in_any_order()[0])
         weight, bias = sample.head
         origin = -torch.linalg.pinv(weight, rtol=1e-5) @ bias
         offset = sample.mean - origin
         _, residual = principal_axes(sample.covariance + offset.outer(offset), self.rank)
         self.origin = origin.float()[:, None]
-        blocks = sample.evidence.features[:_SCALE_ROWS].split(1024)
+        blocks = sample.part(slice(_SCALE_ROWS)).features.split(1024)
         lengths = torch.cat([length(project(residual, block.T[None] - self.origin))[0] for block in blocks])
         # The absolute value keeps the sign rule for a model whose largest logits are negative.
         self.residual = residual * (logits.amax(1).mean() / lengths.mean()).abs()
