@@ -138,9 +138,17 @@ class Monitor(Watcher):
             raise NotFittedError("The monitor is not fitted: call fit with normal images first.")
         inputs, output = self._run(pictures)
         for score in self.scores.values():
-            score.to(inputs.device)
+            if placement(score)[0] != inputs.device:
+                score.to(inputs.device)
         size = pictures.shape[1:3] if pictures.dtype == torch.uint8 else pictures.shape[2:]
         return self.read(inputs, output, (size[0], size[1]))
+
+    def for_lanes(self, threads: int) -> Watcher | None:
+        # Other people's modules may keep state between the steps of a call, and so do the hooks that watch them.
+        parts = [self.model, *(part for score in self.scores.values() for part in score.modules())]
+        own = all(type(part).__module__.startswith(("oddlens.", "torch.nn.")) for part in parts)
+        settled = self.adapter.wiring.family == "own" and not any(part.training for part in self.model.modules())
+        return self if own and settled and self.device.type == "cpu" else None
 
     def read(self, inputs: Tensor, output: Output, size: tuple[int, int]) -> Result:
         """Everything after the model's forward pass, for pictures of `size`."""

@@ -1,5 +1,6 @@
 """Running an exported monitor with onnxruntime, behind the same calls as a Monitor."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class _Version(BaseModel):
     format: int
 
 
-def open_session(graph: bytes, device: str = "cpu") -> Any:
+def open_session(graph: bytes, device: str = "cpu", threads: int | None = None) -> Any:
     """`auto` takes the accelerator only if this build of onnxruntime can drive it."""
     import onnxruntime
 
@@ -53,7 +54,7 @@ def open_session(graph: bytes, device: str = "cpu") -> Any:
             raise InputError(f"This onnxruntime cannot run on {device}: install onnxruntime-gpu, or use the CPU.")
         provider = _PROVIDERS["cpu"]
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads, options.log_severity_level = threads or torch.get_num_threads(), 4
     # Threads that spin between frames would take the cores from decoding and writing.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     settings = {"device_id": target.index or 0} if provider == _PROVIDERS["cuda"] else {}
@@ -66,7 +67,8 @@ class ExportedMonitor(Watcher):
     def __init__(self, path: Path, device: str = "auto") -> None:
         try:
             # From bytes, so that the file cannot point at weights in other files.
-            self.session = open_session(path.read_bytes(), device)
+            self._graph = path.read_bytes()
+            self.session = open_session(self._graph, device)
             text = self.session.get_modelmeta().custom_metadata_map["oddlens"]
             require_format(path, _Version.model_validate_json(text).format)
             self.record = ExportRecord.model_validate_json(text)
@@ -79,10 +81,20 @@ class ExportedMonitor(Watcher):
             ) from error
         self.class_names, self.normal_range = self.record.class_names, self.record.normal_range
         self.decision = self.record.decision
+        self._lane_sessions: dict[int, Any] = {}
 
     @property
     def task(self) -> Task:
         return self.record.task
+
+    def for_lanes(self, threads: int) -> Watcher | None:
+        if self.session.get_providers() != [_PROVIDERS["cpu"]]:
+            return None
+        if threads not in self._lane_sessions:
+            self._lane_sessions[threads] = open_session(self._graph, "cpu", threads)
+        twin = copy.copy(self)
+        twin.session = self._lane_sessions[threads]
+        return twin
 
     def outputs(self, pictures: Tensor) -> dict[str, Tensor]:
         """Every output of the graph, by name."""

@@ -37,6 +37,10 @@ class Watcher:
         """One forward pass over a stack of pictures, with no verdict and no check. A fault makes `peak` NaN."""
         raise NotImplementedError
 
+    def for_lanes(self, threads: int) -> "Watcher | None":
+        """An equal that several threads may call at once, each computing on `threads`. None if that may be unsafe."""
+        return None
+
     def __call__(self, images: Any) -> Result:
         """A float `[B,3,H,W]` goes to the model as it is; paths, PIL images and uint8 arrays are preprocessed."""
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Overlapping decoding and writing with inference, which stays on the calling thread: torch is slower on another."""
+"""Overlapping decoding and writing with the calling thread's work, since torch's thread pool is slower on another."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

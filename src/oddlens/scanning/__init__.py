@@ -4,6 +4,7 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
@@ -64,7 +65,8 @@ def scan(
         for _, piece in groupby(judged, lambda each: (each.frame.source, each.frame.piece)):
             write_piece(piece, journal, Scale.of(monitor) if overlays else None, maps)
 
-    hand_over(_announced(verdicts, total), write)
+    with closing(verdicts):
+        hand_over(_announced(verdicts, total), write)
     return journal.finish()
 
 

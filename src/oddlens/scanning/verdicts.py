@@ -1,7 +1,10 @@
 """What the monitor says of each frame."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,11 @@ from oddlens.errors import ModelError
 from oddlens.objects import Finding, class_name
 from oddlens.result import Result
 from oddlens.scanning.frames import Frame
+from oddlens.scanning.lanes import in_lanes
 from oddlens.scanning.streaks import Streaks
 from oddlens.watcher import Watcher
+
+_MOST_LANE_PIXELS = 13_000_000  # larger frames go one at a time, to bound the memory
 
 
 @dataclass(frozen=True)
@@ -40,15 +46,22 @@ class Verdict:
         return row | {"unfamiliar": self.unfamiliar, "peak": self.peak} | self.answer
 
 
-def judge(monitor: Watcher, frames: Iterable[Frame], on_road: bool, consecutive: int) -> Iterator[Verdict]:
+def judge(monitor: Watcher, frames: Iterable[Frame], on_road: bool, consecutive: int) -> Generator[Verdict]:
     streaks = Streaks()
     pictures = ((torch.empty(0) if frame.pixels is None else frame.pixels, frame) for frame in frames)
-    for run in runs(pictures, batch_pixels(monitor.device)):
-        for verdict in _judge_batch(monitor, [frame for _, frame in run], on_road):
-            if consecutive > 1 and verdict.frame.error is None:
-                verdict = _confirmed(verdict, streaks, consecutive)
-            if verdict.frame.wanted:
-                yield verdict
+    batches = ([frame for _, frame in run] for run in runs(pictures, batch_pixels(monitor.device)))
+    work = partial(_judge_batch, on_road=on_road)
+    for huge, alike in groupby(batches, _is_huge):
+        with closing((work(monitor, batch) for batch in alike) if huge else in_lanes(monitor, work, alike)) as judged:
+            for verdict in chain.from_iterable(judged):
+                if consecutive > 1 and verdict.frame.error is None:
+                    verdict = _confirmed(verdict, streaks, consecutive)
+                if verdict.frame.wanted:
+                    yield verdict
+
+
+def _is_huge(batch: list[Frame]) -> bool:
+    return batch[0].pixels is not None and batch[0].pixels.shape[:2].numel() > _MOST_LANE_PIXELS
 
 
 def _judge_batch(monitor: Watcher, frames: list[Frame], on_road: bool) -> list[Verdict]:
