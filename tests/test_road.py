@@ -12,6 +12,7 @@ from oddlens.data.splits import open_split
 from oddlens.data.synthetic import street_scene, write_streets
 from oddlens.evidence import UNKNOWN, VOID
 from oddlens.metrics import ood_metrics
+from oddlens.packed import multiplies_bytes
 from oddlens.training.road_scenes import Photo, practice_scene
 
 RECIPE = """
@@ -97,3 +98,13 @@ def test_the_road_monitor_outlines_real_animals(backbone_weights, real_data):
 def test_an_ordinary_street_is_quiet(fast, real_data):
     alarms = [bool(fast(frame.image).alarm) for frame in open_split(real_data / "camvid/test")[::12]]
     assert np.mean(alarms) <= 0.2
+
+
+@pytest.mark.skipif(not multiplies_bytes(), reason="this CPU has no VNNI")
+def test_only_a_shipped_threshold_runs_in_int8(backbone_weights, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
+    monitor, street = oddlens.load("road-fast"), street_scene(0, (180, 320), unknown=True)[0]
+    rough = monitor(street).score
+    monitor.calibrate([street] * 3, 0.25).save(tmp_path / "own.safetensors")
+    own = oddlens.load(tmp_path / "own.safetensors")(street).score
+    assert own.equal(monitor(street).score) and 1e-4 < (rough - own).abs().mean() < 0.03

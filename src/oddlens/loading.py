@@ -47,6 +47,8 @@ def load(name: str | os.PathLike[str], model: nn.Module | str | None = None, *, 
     monitor = load_monitor(path, load_model(model).model if isinstance(model, str) else model)
     if not isinstance(model, nn.Module):
         monitor.model.to(pick_device(device))
+    if path.parent == BUILT_IN:  # Their thresholds are measured to hold in int8.
+        monitor.allow_int8(True)
     return monitor
 
 

@@ -20,6 +20,7 @@ from oddlens.data.splits import Split
 from oddlens.decisions import Signs, Unit, detail
 from oddlens.errors import InputError, ModelError, NotFittedError, OddlensError, first_line
 from oddlens.fitting import offer
+from oddlens.models.backbone import Backbone
 from oddlens.preprocess import Preprocess
 from oddlens.result import Result
 from oddlens.sample import DEFAULT_ROWS, Sample
@@ -82,8 +83,15 @@ class Monitor(Watcher):
         self._adapter = make_adapter(self.model, wiring)
         self.preprocess = complete(self.preprocess, wiring)
 
+    def allow_int8(self, allowed: bool) -> None:
+        """For a frozen backbone, on CPUs where it is the fastest engine. `fit` and `calibrate` turn it off."""
+        for part in self.model.modules():
+            if isinstance(part, Backbone):
+                part.allow_int8 = allowed
+
     def fit(self, normal: Any) -> Self:
         """One pass over a folder, a video, a Dataset or an iterable of batches. Labels are optional."""
+        self.allow_int8(False)
         source = open_source(normal)
         sample = Sample(self.sample_size)
         names = source.class_names if isinstance(source, Split) else None
@@ -118,6 +126,7 @@ class Monitor(Watcher):
 
         `false_alarms` is the share of normal frames that may raise an alarm, or with `per="pixel"` of their pixels.
         """
+        self.allow_int8(False)
         self.decision = find_decision(self, open_source(normal), false_alarms, per)
         return self
 
@@ -237,4 +246,4 @@ def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
 
 def _classes(logits: Tensor) -> Tensor:
     # `max` is several times faster than `argmax` along a middle axis; in an export it would add a second pass.
-    return logits.argmax(1) if torch.compiler.is_exporting() else logits.max(1).indices
+    return logits.argmax(1).int() if torch.compiler.is_exporting() else logits.max(1).indices

@@ -21,6 +21,8 @@ def project(matrix: Tensor, columns: Tensor) -> Tensor:
             return _onednn(columns.mT.flatten(0, 1), matrix).unflatten(0, (len(columns), -1)).mT
         if len(columns) == 1 and columns.shape[2] >= _LEAST_SIDE**2 and min(matrix.shape) >= 8:
             return _onednn(matrix, columns[0].T)[None]  # a small matrix is faster in the place of the rows
+    if torch.compiler.is_exporting():
+        return matrix @ columns  # onnxruntime would copy an expanded matrix
     return torch.bmm(matrix.expand(columns.shape[0], -1, -1), columns)
 
 

@@ -24,7 +24,7 @@ def whereabouts(_, item):
 
 
 def test_lanes_keep_the_order_and_share_out_the_threads():
-    items, workers, threads = zip(*in_lanes(watching(own_unet()), whereabouts, range(20)), strict=True)
+    items, workers, threads = zip(*in_lanes(watching(own_unet()), whereabouts, range(20), 4), strict=True)
     assert items == tuple(range(20)) and len(set(workers)) > 1 and set(threads) == {1}
     later = []
     (thread := threading.Thread(target=lambda: later.append(torch.get_num_threads()))).start()
@@ -34,13 +34,15 @@ def test_lanes_keep_the_order_and_share_out_the_threads():
 
 def test_a_few_frames_and_other_peoples_models_stay_on_the_calling_thread():
     for monitor, count in [(watching(own_unet()), 5), (watching(), 20), (watching(own_unet().train()), 20)]:
-        assert [*in_lanes(monitor, whereabouts, range(count))] == [(n, threading.get_ident(), 3) for n in range(count)]
+        assert [*in_lanes(monitor, whereabouts, range(count), 4)] == [
+            (n, threading.get_ident(), 3) for n in range(count)
+        ]
 
 
 def test_an_error_in_a_lane_comes_after_the_results_before_it():
     seen = []
     with pytest.raises(ZeroDivisionError):
-        seen.extend(in_lanes(watching(own_unet()), lambda _, item: item + 0 // (item - 9), range(1000)))
+        seen.extend(in_lanes(watching(own_unet()), lambda _, item: item + 0 // (item - 9), range(1000), 4))
     assert seen == list(range(9)) and torch.get_num_threads() == 3
 
 

@@ -40,7 +40,7 @@ def test_knn_of_many_queries_is_exact(kind, k):
     bank, queries = features(kind)
     score, sample = scores.KNN(k), Sample.of(bare(bank))
     score.fit(sample)
-    assert neighbours.worth_screening(queries, score.neighbours, k) == neighbours._multiplies_bytes()
+    assert neighbours.worth_screening(queries, score.neighbours, k) == neighbours.multiplies_bytes()
     oracle = NearestNeighbors().fit(normalize(bank.double()))
     expected = oracle.kneighbors(normalize(queries.double()), k)[0][:, -1]
     # Squares, since the root magnifies float32's rounding near zero.

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnxruntime import quantization
+from onnxscript import optimizer
 
 from oddlens.errors import InputError
 
@@ -26,6 +27,8 @@ class _Reader(quantization.CalibrationDataReader):
 
 def quantise(model: onnx.ModelProto, inputs: Sequence[np.ndarray]) -> onnx.ModelProto:
     """A convolutional model gets fixed ranges from normal `inputs`. A transformer finds its ranges on each run."""
+    # A weight that is used twice is left untransposed by the exporter, and would not count as a weight.
+    optimizer.fold_constants(model, should_fold=lambda node: node.op_type == "Transpose", output_size_limit=1 << 30)
     nodes = _feature_nodes(model.graph)
     sizes = {tensor.name: int(np.prod(tensor.dims)) for tensor in model.graph.initializer}
     weights: Counter[str] = Counter()

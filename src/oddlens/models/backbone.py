@@ -1,6 +1,5 @@
 """A frozen, pretrained vision transformer as a map of patch features, and a segmenter built on it."""
 
-from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -9,11 +8,10 @@ from torch.nn import functional as F
 
 from oddlens.errors import InputError, ModelError, first_line
 from oddlens.evidence import Evidence
+from oddlens.models.engines import fastest_engine, running_on, speed_up
 from oddlens.parts import Part
-from oddlens.products import linear
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
-_ATTENTION_WEIGHTS = 1_200_000  # at a time
 
 
 def _create_vit(name: str, pretrained: bool) -> Any:
@@ -40,60 +38,19 @@ def _create_vit(name: str, pretrained: bool) -> Any:
     return vit
 
 
-class _Linear(nn.Linear):
-    def forward(self, rows: Tensor) -> Tensor:
-        return linear(rows, self.weight, self.bias)
-
-
-class _HeadByHeadAttention(nn.Module):
-    """timm's attention. On a CPU, plain products that fit the cache take about half of the fused kernel's time."""
-
-    def __init__(self, attention: Any) -> None:
-        super().__init__()
-        self.attention = attention
-
-    def forward(self, tokens: Tensor, **masks: Any) -> Tensor:
-        if not tokens.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing():
-            return self.attention(tokens, **masks)
-        layer = self.attention
-        query, key, value = layer.qkv(tokens).unflatten(-1, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        query, key = layer.q_norm(query) * layer.scale, layer.k_norm(key)
-        frames = [
-            torch.cat([_attend(*head) for head in zip(*frame, strict=True)], -1)
-            for frame in zip(query, key, value, strict=True)
-        ]
-        return layer.proj(layer.norm(torch.stack(frames)))
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    parts = queries.tensor_split(1 + len(queries) * len(keys) // _ATTENTION_WEIGHTS)
-    keys, values = keys.contiguous(), values.T.contiguous()
-    return torch.cat([linear(linear(part, keys).softmax(-1), values) for part in parts])
-
-
-def fast_dtype(device: torch.device) -> torch.dtype | None:
-    """The 16-bit type in which `device` multiplies faster than in float32, if it has one."""
-    if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else None
-
-
 class Backbone(Part):
     """`[B,3,H,W]` to the last block's normed patch tokens, `[B,width,H/stride,W/stride]` in float32.
 
-    The products run in 16 bits where the hardware is faster so. Set `exact` to keep float32, as an export does.
+    The products run in 16 bits where the hardware is faster so. Set `exact` to keep float32, as an export does,
+    or `allow_int8` to take 8 bits where the hardware has no fast 16.
     """
 
     def __init__(self, name: str = DINOV2_SMALL, pretrained: bool = True) -> None:
         super().__init__()
         self.pretrained = pretrained
-        self.exact = False
+        self.exact = self.allow_int8 = False
         self.vit = _create_vit(name, pretrained).requires_grad_(False)
-        for block in self.vit.blocks:
-            block.attn = _HeadByHeadAttention(block.attn)
-        for layer in self.vit.blocks.modules():
-            if type(layer) is nn.Linear:
-                layer.__class__ = _Linear
+        speed_up(self.vit.blocks)
         self.stride: int = self.vit.patch_embed.patch_size[0]
         self.width: int = self.vit.embed_dim
         self.heads: int = self.vit.blocks[-1].attn.attention.num_heads
@@ -133,9 +90,9 @@ class Backbone(Part):
         exporting = torch.compiler.is_exporting()
         if not exporting and any(side % self.stride for side in inputs.shape[2:]):
             raise InputError(f"An input of {tuple(inputs.shape[2:])} does not fit: use multiples of {self.stride}.")
-        dtype = None if self.exact or exporting else fast_dtype(inputs.device)
+        engine = torch.float32 if self.exact or exporting else fastest_engine(inputs.device, self.allow_int8)
         tokens = self._with_positions(self.vit.patch_embed.proj(inputs).float())
-        with nullcontext() if dtype is None else torch.autocast(inputs.device.type, dtype):
+        with running_on(engine, inputs.device):
             for block in self.vit.blocks:
                 entering, tokens = tokens, block(tokens)
         return entering, self.vit.norm(tokens).float()

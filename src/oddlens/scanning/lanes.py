@@ -15,15 +15,14 @@ from oddlens.watcher import Watcher
 
 T = TypeVar("T")
 R = TypeVar("R")
-_MOST_LANES = 4  # each holds a frame's activations
 
 
-def in_lanes(monitor: Watcher, work: Callable[[Watcher, T], R], items: Iterable[T]) -> Generator[R]:
-    """`work(monitor, item)` for each item, in order."""
+def in_lanes(monitor: Watcher, work: Callable[[Watcher, T], R], items: Iterable[T], most: int) -> Generator[R]:
+    """`work(monitor, item)` for each item, in order, with at `most` so many at once."""
     threads, items = torch.get_num_threads(), iter(items)
-    lanes = min(threads, _MOST_LANES)
-    first = deque(islice(items, 2 * lanes))
-    shared = monitor.for_lanes(threads // lanes) if lanes > 1 and len(first) == 2 * lanes else None
+    lanes = min(threads, most)
+    first = deque(islice(items, 2 * lanes if lanes > 1 else 0))
+    shared = monitor.for_lanes(threads // lanes) if len(first) == 2 * lanes else None
     items = chain((first.popleft() for _ in range(len(first))), items)
     if shared is None:
         yield from (work(monitor, item) for item in items)

@@ -20,7 +20,8 @@ from oddlens.scanning.lanes import in_lanes
 from oddlens.scanning.streaks import Streaks
 from oddlens.watcher import Watcher
 
-_MOST_LANE_PIXELS = 13_000_000  # larger frames go one at a time, to bound the memory
+# Each lane holds a frame's activations, so these bound the memory.
+_MOST_LANES, _MOST_LANE_PIXELS = 4, 13_000_000
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def judge(monitor: Watcher, frames: Iterable[Frame], on_road: bool, consecutive:
     batches = ([frame for _, frame in run] for run in runs(pictures, batch_pixels(monitor.device)))
     work = partial(_judge_batch, on_road=on_road)
     for huge, alike in groupby(batches, _is_huge):
-        with closing((work(monitor, batch) for batch in alike) if huge else in_lanes(monitor, work, alike)) as judged:
+        with closing(in_lanes(monitor, work, alike, most=1 if huge else _MOST_LANES)) as judged:
             for verdict in chain.from_iterable(judged):
                 if consecutive > 1 and verdict.frame.error is None:
                     verdict = _confirmed(verdict, streaks, consecutive)

@@ -1,12 +1,13 @@
 """The largest cosines between unit-length queries and a bank of unit-length rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from oddlens.packed import Int8Matrix, multiplies_bytes
 from oddlens.products import project, suits_onednn
 
 _TILE_COSINES = 6_500_000  # few enough for the allocator to reuse their memory
@@ -41,7 +42,7 @@ def _from_best_groups(parts: Sequence[Tensor], groups: int, k: int) -> tuple[Ten
 
 def worth_screening(queries: Tensor, bank: Tensor, k: int) -> bool:
     """Whether `screened_cosines` can take `[B,D,...]`, and is the faster way."""
-    if not (suits_onednn(queries, bank) and queries.is_cpu and _multiplies_bytes()):
+    if not (suits_onednn(queries, bank) and queries.is_cpu and multiplies_bytes()):
         return False
     large = len(bank) >= _LEAST_ROWS_A_CANDIDATE * _shortlist(k) and bank.shape[1] >= _LEAST_WIDTH
     return large and queries[:, 0].numel() >= _LEAST_QUERIES and bool(queries.sum(dtype=torch.float32).isfinite())
@@ -54,7 +55,7 @@ def screened_cosines(queries: Tensor, bank: Tensor, k: int) -> Tensor:
     float32. A query whose shortlist may have missed a row is searched again in full.
     """
     tile, shortlist = max(1, _TILE_COSINES // len(bank) // 64) * 64, _shortlist(k)
-    rough = _RoughBank(bank, _group_count(len(bank), shortlist), tile)
+    rough = _RoughBank(bank, _group_count(len(bank), shortlist))
     largest, sure = queries.new_empty(len(queries), k), torch.zeros(len(queries), dtype=torch.bool)
     for start in range(0, len(queries), tile):
         here = slice(start, start + tile)
@@ -73,45 +74,34 @@ def _shortlist(k: int) -> int:
     return k + 4 + 4 * math.isqrt(k)
 
 
-def _multiplies_bytes() -> bool:
-    """Without VNNI, 8-bit products are little faster, and their 16-bit sums can overflow."""
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_vnni") or capabilities.get("avx_vnni"))
-
-
 class _RoughBank:
-    """The bank less its mean, in 8 bits with a step for each row, and padded to a multiple of `groups` rows."""
+    """The bank less its mean, in 8 bits, and padded to a multiple of `groups` rows."""
 
-    def __init__(self, bank: Tensor, groups: int, tile: int) -> None:
+    def __init__(self, bank: Tensor, groups: int) -> None:
         self.mean, self.groups = bank.mean(0), groups
-        rounded = torch.zeros(len(bank) + -len(bank) % groups, bank.shape[1], dtype=torch.int8)
-        facts = []
-        for block, levels in zip(bank.split(1024), rounded[: len(bank)].split(1024), strict=True):
-            centred = block - self.mean
-            steps = _steps(centred)
-            facts.append(torch.stack([steps, centred.norm(dim=1), centred @ self.mean]))
-            levels.copy_(centred.div_(steps[:, None]).round_())
-        self.steps, self.lengths, self.offsets = F.pad(torch.cat(facts, 1), (0, len(rounded) - len(bank)))
+        padding, facts = -len(bank) % groups, []
+
+        def centred_blocks() -> Iterator[Tensor]:
+            for block in bank.split(1024):
+                centred = block - self.mean
+                facts.append(torch.stack([centred.norm(dim=1), centred @ self.mean]))
+                yield centred
+            yield bank.new_zeros(padding, bank.shape[1])
+
+        self.matrix = Int8Matrix(centred_blocks())
+        self.lengths, self.offsets = F.pad(torch.cat(facts, 1), (0, padding))
         self.offsets[len(bank) :] = -4  # below any row's
-        self.zero_points = torch.zeros(len(rounded), dtype=torch.int32)
-        self.packed = torch.ops.onednn.qlinear_prepack(rounded, [tile, bank.shape[1]])
 
     def candidates(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The `count` highest ceilings on each query's cosines, and the rows that have them."""
         centred = queries - self.mean
-        step, length = float(_steps(centred).max()), centred.norm(dim=1).max()
-        levels = centred.div_(step).round_().add_(128).to(torch.uint8)
-        bias = self.offsets + _MARGIN * torch.hypot(self.steps * length, self.lengths * step)
-        weights = self.packed, self.steps, self.zero_points, bias
-        rough = torch.ops.onednn.qlinear_pointwise(levels, step, 128, *weights, 1.0, 0, torch.float32, "none", [], "")
+        span = float(centred.min()), float(centred.max())
+        errors = self.matrix.steps * centred.norm(dim=1).max(), self.lengths * self.matrix.step_over(span)
+        rough = self.matrix.times(centred, span, self.offsets + _MARGIN * torch.hypot(*errors))
         members, groups = _from_best_groups([rough[None]], self.groups, count)
         ceilings, places = members[0].topk(count, sorted=False)
         rows = places // count * self.groups + groups[0].gather(1, places % count)
         return ceilings + queries @ self.mean[:, None], rows
-
-
-def _steps(rows: Tensor) -> Tensor:
-    return rows.abs().amax(1).clamp_min(1e-12) / 127
 
 
 def _paired_products(rows: Tensor, bank: Tensor, listed: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from oddlens.errors import InputError
 from oddlens.evidence import UNKNOWN
-from oddlens.models.backbone import fast_dtype
+from oddlens.models.engines import fastest_engine
 from oddlens.progress import track
 from oddlens.refine import Context, Matting
 from oddlens.refine.matting import ZOOM
@@ -24,10 +24,10 @@ def _minimise(loss: Callable[[], Tensor], parameters: Iterable[nn.Parameter], st
     """The result is rounded to half precision, which halves the saved file."""
     parameters = list(parameters)
     optimizer = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=0.05, fused=True)
-    dtype = fast_dtype(torch.device("cpu"))
+    dtype = fastest_engine(torch.device("cpu"))
     for step in track(range(steps), job):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * (step + 1) / steps, 1 - step / steps)
-        with torch.enable_grad(), torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with torch.enable_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             value = loss()
         optimizer.zero_grad()
         value.backward()
