@@ -1,5 +1,6 @@
 """The Monitor: preprocessing, an adapter, named scores and a threshold. It is what is fitted, saved and exported."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from oddlens import distributed
 from oddlens.adapters import Adapter, Output, Task, discover, make_adapter, placement
 from oddlens.adapters.base import Wiring
 from oddlens.adapters.conventions import complete, names_by_label, published_classes, published_settings
+from oddlens.adapters.twins import twins
 from oddlens.batches import batch_pixels, batches, open_source
 from oddlens.calibration import find_decision
 from oddlens.data.splits import Split
@@ -152,12 +154,16 @@ class Monitor(Watcher):
         size = pictures.shape[1:3] if pictures.dtype == torch.uint8 else pictures.shape[2:]
         return self.read(inputs, output, (size[0], size[1]))
 
-    def for_lanes(self, threads: int) -> Watcher | None:
-        # Other people's modules may keep state between the steps of a call, and so do the hooks that watch them.
-        parts = [self.model, *(part for score in self.scores.values() for part in score.modules())]
-        own = all(type(part).__module__.startswith(("oddlens.", "torch.nn.")) for part in parts)
-        settled = self.adapter.wiring.family == "own" and not any(part.training for part in self.model.modules())
-        return self if own and settled and self.device.type == "cpu" else None
+    def for_lane(self, threads: int) -> Watcher | None:
+        if self.device.type != "cpu" or type(self) is not Monitor:
+            return None
+        wiring, modules = self.adapter.wiring, twins([self.model, *self.scores.values()])
+        if modules is None:
+            return None
+        twin = copy.copy(self)
+        twin.model, twin.scores = modules[0], dict(zip(self.scores, modules[1:], strict=True))
+        twin.wire(wiring)
+        return twin
 
     def read(self, inputs: Tensor, output: Output, size: tuple[int, int]) -> Result:
         """Everything after the model's forward pass, for pictures of `size`."""

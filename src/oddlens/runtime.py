@@ -87,7 +87,7 @@ class ExportedMonitor(Watcher):
     def task(self) -> Task:
         return self.record.task
 
-    def for_lanes(self, threads: int) -> Watcher | None:
+    def for_lane(self, threads: int) -> Watcher | None:
         if self.session.get_providers() != [_PROVIDERS["cpu"]]:
             return None
         if threads not in self._lane_sessions:

@@ -37,8 +37,8 @@ class Watcher:
         """One forward pass over a stack of pictures, with no verdict and no check. A fault makes `peak` NaN."""
         raise NotImplementedError
 
-    def for_lanes(self, threads: int) -> "Watcher | None":
-        """An equal that several threads may call at once, each computing on `threads`. None if that may be unsafe."""
+    def for_lane(self, threads: int) -> "Watcher | None":
+        """An equal that one more thread may call meanwhile, computing on `threads`. None if that may be unsafe."""
         return None
 
     def __call__(self, images: Any) -> Result:

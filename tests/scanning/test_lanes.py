@@ -4,9 +4,12 @@ import time
 import numpy as np
 import pytest
 import torch
-from toys import findings, frame, frames, own_unet, watching, write_clip, write_frames
+from model_zoo import faster_rcnn, lively
+from torchvision.models.segmentation import lraspp_mobilenet_v3_large as lraspp
+from toys import classifier, findings, frame, frames, own_unet, segmenter, watching, write_clip, write_frames
 
 import oddlens
+from oddlens.scanning import lanes
 from oddlens.scanning.lanes import in_lanes
 
 
@@ -25,18 +28,38 @@ def whereabouts(_, item):
 
 def test_lanes_keep_the_order_and_share_out_the_threads():
     items, workers, threads = zip(*in_lanes(watching(own_unet()), whereabouts, range(20), 4), strict=True)
-    assert items == tuple(range(20)) and len(set(workers)) > 1 and set(threads) == {1}
+    assert items == tuple(range(20)) and len(set(workers[1:])) > 1 and set(threads[1:]) == {1}
     later = []
     (thread := threading.Thread(target=lambda: later.append(torch.get_num_threads()))).start()
     thread.join()
     assert later == [torch.get_num_threads()] == [3]
 
 
-def test_a_few_frames_and_other_peoples_models_stay_on_the_calling_thread():
-    for monitor, count in [(watching(own_unet()), 5), (watching(), 20), (watching(own_unet().train()), 20)]:
-        assert [*in_lanes(monitor, whereabouts, range(count), 4)] == [
-            (n, threading.get_ident(), 3) for n in range(count)
-        ]
+class Homemade(torch.nn.Identity):
+    pass
+
+
+def test_a_few_frames_slow_ones_and_unknown_code_stay_on_the_calling_thread(monkeypatch):
+    def stays(monitor, count=20):
+        return {place[1:] for place in in_lanes(monitor, whereabouts, range(count), 4)} == {(threading.get_ident(), 3)}
+
+    stock, homemade, hooked, patched, locked = (watching(own_unet()) for _ in range(5))
+    locked.model.lock = threading.Lock()
+    homemade.model.extra = Homemade()
+    hooked.model.head.register_forward_hook(lambda *_: None)
+    patched.model.forward = patched.model.forward
+    assert not stays(stock) and stays(stock, 6) and all(map(stays, (homemade, hooked, patched, locked)))
+    monkeypatch.setattr(lanes, "_SLOW_SECONDS", 0)
+    assert stays(stock)
+
+
+@pytest.mark.parametrize("make", [segmenter, classifier, faster_rcnn, lambda: lively(lraspp(weights_backbone=None))])
+def test_twins_of_library_models_answer_alike_at_the_same_time(make):
+    monitor = oddlens.Monitor(make(), "energy").fit(frames(range(2)))
+    assert monitor.for_lane(1) is not None
+    pictures = [frame(number, (64, 64)) for number in range(10)]
+    for picture, result in zip(pictures, in_lanes(monitor, lambda twin, each: twin(each), pictures, 4), strict=True):
+        torch.testing.assert_close(result.score, monitor(picture).score, atol=1e-3, rtol=1e-3)
 
 
 def test_an_error_in_a_lane_comes_after_the_results_before_it():
@@ -53,7 +76,7 @@ def test_a_scan_in_lanes_equals_one_on_a_single_thread(tmp_path, exported):
         monitor.export(tmp_path / "site.onnx")
         monitor = oddlens.load(tmp_path / "site.onnx")
     monitor.watch_region(np.tri(8))
-    assert monitor.for_lanes(1).region is monitor.region
+    assert monitor.for_lane(1).region is monitor.region
     folder = write_frames(tmp_path / "in", [frame(n, (48, 64 + 8 * (n % 2)), (4, 26, 20, 42)) for n in range(12)])
     (folder / "5b.png").write_text("broken")
     write_clip(folder / "clip.mp4", frames(range(40)))

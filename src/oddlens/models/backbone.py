@@ -12,6 +12,7 @@ from oddlens.models.engines import fastest_engine, running_on, speed_up
 from oddlens.parts import Part
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+_MOST_INT8_PATCHES = 1024  # With more, attention takes most of the time, and int8 would only cost accuracy.
 
 
 def _create_vit(name: str, pretrained: bool) -> Any:
@@ -42,7 +43,7 @@ class Backbone(Part):
     """`[B,3,H,W]` to the last block's normed patch tokens, `[B,width,H/stride,W/stride]` in float32.
 
     The products run in 16 bits where the hardware is faster so. Set `exact` to keep float32, as an export does,
-    or `allow_int8` to take 8 bits where the hardware has no fast 16.
+    or `allow_int8` to take 8 bits on small inputs where the hardware has no fast 16.
     """
 
     def __init__(self, name: str = DINOV2_SMALL, pretrained: bool = True) -> None:
@@ -90,12 +91,16 @@ class Backbone(Part):
         exporting = torch.compiler.is_exporting()
         if not exporting and any(side % self.stride for side in inputs.shape[2:]):
             raise InputError(f"An input of {tuple(inputs.shape[2:])} does not fit: use multiples of {self.stride}.")
-        engine = torch.float32 if self.exact or exporting else fastest_engine(inputs.device, self.allow_int8)
+        engine = torch.float32 if self.exact or exporting else self._engine(inputs)
         tokens = self._with_positions(self.vit.patch_embed.proj(inputs).float())
         with running_on(engine, inputs.device):
             for block in self.vit.blocks:
                 entering, tokens = tokens, block(tokens)
         return entering, self.vit.norm(tokens).float()
+
+    def _engine(self, inputs: Tensor) -> torch.dtype:
+        patches = inputs.shape[2] * inputs.shape[3] // self.stride**2
+        return fastest_engine(inputs.device, self.allow_int8 and patches <= _MOST_INT8_PATCHES)
 
     def _as_map(self, tokens: Tensor, inputs: Tensor) -> Tensor:
         grid = [side // self.stride for side in inputs.shape[2:]]

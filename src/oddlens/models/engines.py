@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from oddlens.packed import BFloat16Matrix, Int8Matrix, multiplies_bfloat16, multiplies_bytes, sigmoid_of_product
 from oddlens.products import linear
@@ -21,7 +21,7 @@ _LOGIT_ROOM = 64.0
 _FAINTEST, _SIGMOID_IS_EXP = 2**-100, 2**-9
 _ENGINE = ContextVar("engine", default=torch.float32)
 # Kept outside the layers, which must stay fit to copy and to save.
-_PACKED: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
+_PACKED = WeakTensorKeyDictionary()
 
 
 def fastest_engine(device: torch.device, allow_int8: bool = False) -> torch.dtype:
@@ -80,9 +80,9 @@ class _Linear(nn.Linear):
     def _packed(self, kind: type[BFloat16Matrix | Int8Matrix]) -> Any:
         weight = self.weight
         state = kind, weight.data_ptr(), None if weight.is_inference() else weight._version
-        if _PACKED.get(self, (None,))[0] != state:
-            _PACKED[self] = state, kind([weight.data.float()])
-        return _PACKED[self][1]
+        if _PACKED.get(weight, (None,))[0] != state:
+            _PACKED[weight] = state, kind([weight.data.float()])
+        return _PACKED[weight][1]
 
 
 class _Attention(nn.Module):
