@@ -7,6 +7,7 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from timing import table
 
@@ -18,13 +19,20 @@ from oddlens.loading import new_monitor
 BUDGET = 0.1
 
 
-def compare(name, monitor, unknown, calibration, fresh, scratch):
+def measure(watcher, sets, fresh):
+    alarms = sum(watcher(path).alarm.item() for path in fresh) / len(fresh)
+    found = [next(iter(evaluate(watcher, unknown).scores.values())) for unknown in sets]
+    figures = ", ".join(f"{100 * each['auroc']:.1f} / {100 * each['ap']:.1f}" for each in found)
+    return figures, f"{100 * watcher.decision.false_alarms:.1f}", f"{100 * alarms:.1f}"
+
+
+def compare(name, monitor, sets, calibration, fresh, scratch):
     monitor.export(scratch / "m.onnx", int8=True, normal=calibration)
-    for engine, watcher in [("library", monitor), ("int8 export", oddlens.load(scratch / "m.onnx"))]:
-        figures = next(iter(evaluate(watcher, unknown).scores.values()))
-        alarms = sum(watcher(path).alarm.item() for path in fresh) / len(fresh)
-        shares = figures["auroc"], figures["ap"], watcher.decision.false_alarms, alarms
-        yield name, engine, *(f"{100 * share:.1f}" for share in shares)
+    yield name, "library", *measure(monitor, sets, fresh)
+    if name == "`road-fast`":
+        with mock.patch("oddlens.models.engines.multiplies_bfloat16", return_value=False):
+            yield name, "library, in int8", *measure(monitor, sets, fresh)
+    yield name, "int8 export", *measure(oddlens.load(scratch / "m.onnx"), sets, fresh)
 
 
 def main(data, unet, scratch):
@@ -32,10 +40,11 @@ def main(data, unet, scratch):
     shuffled = random.Random(0).sample(normal, len(normal))
     calibration, fresh = shuffled[::2], shuffled[1::2]
     own = new_monitor(unet, "hybrid").fit(data / "camvid/val").calibrate(calibration, BUDGET)
-    rows = [*compare("U-Net and hybrid, camvid/ood", own, data / "camvid/ood", calibration, fresh, scratch)]
+    rows = [*compare("U-Net and hybrid", own, [data / "camvid/ood"], calibration, fresh, scratch)]
+    roads = [data / "road-anomaly", data / "smiyc-obstacle"]
     for name in ("road-fast", "road"):
-        rows += compare(f"`{name}`, road-anomaly", oddlens.load(name), data / "road-anomaly", None, fresh, scratch)
-    print(table(["monitor", "run by", "AUROC", "AP", "budget", "normal frames with an alarm"], rows))
+        rows += compare(f"`{name}`", oddlens.load(name), roads, None, fresh, scratch)
+    print(table(["monitor", "run by", "AUROC / AP", "budget", "normal frames with an alarm"], rows))
 
 
 if __name__ == "__main__":

@@ -89,10 +89,10 @@ def distances():
     features = (torch.randn(10, 512)[labels] + torch.randn(60_000, 512)).relu()
     normal, fresh = (Evidence(part, head(part)) for part in features.split(50_000))
     pairs = {
-        "Mahalanobis": (scores.Mahalanobis(), detector.Mahalanobis(None), 5),
-        "ViM": (scores.ViM(256), detector.ViM(None, 256, head.weight, head.bias), 7),
-        "kNN, k = 1": (scores.KNN(1), detector.KNN(None, 1), 3),
-        "kNN, k = 50": (scores.KNN(50), detector.KNN(None, 50), 3),
+        "Mahalanobis": (scores.Mahalanobis(), detector.Mahalanobis(None), 11),
+        "ViM": (scores.ViM(256), detector.ViM(None, 256, head.weight, head.bias), 11),
+        "kNN, k = 1": (scores.KNN(1), detector.KNN(None, 1), 5),
+        "kNN, k = 50": (scores.KNN(50), detector.KNN(None, 50), 5),
     }
     for name, (score, peer, repeats) in pairs.items():
         ours, theirs = race(
@@ -120,7 +120,12 @@ def six_scores():
 
 def scanning(data, scratch):
     photos, drive = list_images(data / "road-anomaly/images"), list_images(data / "camvid/val/images")
-    for name, monitor, count in [("`road`", "road", 10), ("`road-fast` in int8", scratch / "road-fast.onnx", 80)]:
+    monitors = {
+        "`road`": ("road", 16),
+        "`road-fast`": ("road-fast", 64),
+        "`road-fast` exported in int8": (scratch / "road-fast.onnx", 80),
+    }
+    for name, (monitor, count) in monitors.items():
         monitor, folder, clip = oddlens.load(monitor), scratch / f"photos{count}", scratch / f"clip{count}.mp4"
         folder.mkdir()
         with write_video(clip) as video:

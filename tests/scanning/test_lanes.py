@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from model_zoo import faster_rcnn, lively
+from model_zoo import faster_rcnn, lively, segformer
 from torchvision.models.segmentation import lraspp_mobilenet_v3_large as lraspp
 from toys import classifier, findings, frame, frames, own_unet, segmenter, watching, write_clip, write_frames
 
@@ -53,7 +53,9 @@ def test_a_few_frames_slow_ones_and_unknown_code_stay_on_the_calling_thread(monk
     assert stays(stock)
 
 
-@pytest.mark.parametrize("make", [segmenter, classifier, faster_rcnn, lambda: lively(lraspp(weights_backbone=None))])
+@pytest.mark.parametrize(
+    "make", [segmenter, classifier, faster_rcnn, segformer, lambda: lively(lraspp(weights_backbone=None))]
+)
 def test_twins_of_library_models_answer_alike_at_the_same_time(make):
     monitor = oddlens.Monitor(make(), "energy").fit(frames(range(2)))
     assert monitor.for_lane(1) is not None

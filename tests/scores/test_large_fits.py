@@ -14,6 +14,12 @@ from oddlens.scores import neighbours
 BANK, QUERIES, WIDTH = 5003, 1100, 130
 
 
+@pytest.fixture(autouse=True)
+def screening_at_this_size(monkeypatch):
+    for limit in ("QUERIES", "WIDTH", "ROWS", "ROWS_A_CANDIDATE"):
+        monkeypatch.setattr(neighbours, f"_LEAST_{limit}", 128)
+
+
 def features(kind):
     random = np.random.default_rng(0)
     noise = random.normal(size=(BANK + QUERIES, WIDTH))

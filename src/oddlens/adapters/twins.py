@@ -24,5 +24,7 @@ def twins(modules: Sequence[nn.Module]) -> list[Any] | None:
 
 def _is_stock(module: nn.Module) -> bool:
     patched = any(callable(getattr(type(module), name, None)) for name in vars(module))
-    hooked = module._forward_hooks or module._forward_pre_hooks
+    hooks = chain(module._forward_hooks.values(), module._forward_pre_hooks.values())
+    # transformers gathers outputs through hooks of its own, which keep each thread's apart.
+    hooked = any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
     return type(module).__module__.startswith(_KNOWN) and not patched and not hooked

@@ -84,14 +84,13 @@ class KNN(Score):
         """A row in the bank would be its own neighbour, so there the next one counts."""
         features = sample.part(slice(rows)).features
         outside = len(sample) - len(self.neighbours)
-        if worth_screening(features, self.neighbours, self.k + 1):
-            parts = [screened_cosines(unit(features), self.neighbours, self.k + 1)]
-        else:
-            parts = [
-                largest_cosines(unit(part.T[None]), self.neighbours, self.k + 1)[0] for part in features.split(512)
-            ]
-        cosines = torch.cat([part[:, -2:] for part in parts])
-        return _chord(torch.cat([cosines[:outside, 0], cosines[outside:, 1]]))
+        return _chord(torch.cat([self._kth(features[:outside], self.k), self._kth(features[outside:], self.k + 1)]))
+
+    def _kth(self, rows: Tensor, k: int) -> Tensor:
+        if worth_screening(rows, self.neighbours, k):
+            return screened_cosines(F.normalize(rows, eps=1e-15), self.neighbours, k)[:, -1]
+        parts = (largest_cosines(unit(part.T[None]), self.neighbours, k) for part in rows.split(512))
+        return torch.cat([part[0, :, -1] for part in parts])
 
     def row_width(self) -> int:
         return len(self.neighbours)

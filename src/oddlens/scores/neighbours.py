@@ -13,7 +13,7 @@ from oddlens.products import project, suits_onednn
 _TILE_COSINES = 6_500_000  # few enough for the allocator to reuse their memory
 _BANK_PART = 12_800
 # Below these, making the 8-bit copy and checking its shortlists cost more than they save.
-_LEAST_QUERIES, _LEAST_WIDTH, _LEAST_ROWS_A_CANDIDATE = 1024, 128, 200
+_LEAST_QUERIES, _LEAST_WIDTH, _LEAST_ROWS, _LEAST_ROWS_A_CANDIDATE = 3000, 256, 8192, 300
 # A rounding error lies within half a step, evenly. A sum of them is allowed five standard deviations.
 _MARGIN = 5 / math.sqrt(12)
 
@@ -44,7 +44,7 @@ def worth_screening(queries: Tensor, bank: Tensor, k: int) -> bool:
     """Whether `screened_cosines` can take `[B,D,...]`, and is the faster way."""
     if not (suits_onednn(queries, bank) and queries.is_cpu and multiplies_bytes()):
         return False
-    large = len(bank) >= _LEAST_ROWS_A_CANDIDATE * _shortlist(k) and bank.shape[1] >= _LEAST_WIDTH
+    large = len(bank) >= max(_LEAST_ROWS, _LEAST_ROWS_A_CANDIDATE * _shortlist(k)) and bank.shape[1] >= _LEAST_WIDTH
     return large and queries[:, 0].numel() >= _LEAST_QUERIES and bool(queries.sum(dtype=torch.float32).isfinite())
 
 
@@ -60,7 +60,7 @@ def screened_cosines(queries: Tensor, bank: Tensor, k: int) -> Tensor:
     for start in range(0, len(queries), tile):
         here = slice(start, start + tile)
         ceilings, listed = rough.candidates(queries[here], shortlist)
-        cosines = _paired_products(queries[here], bank, listed)
+        cosines = _paired_products(queries[here], bank, listed.clamp_max(len(bank) - 1))  # NaN can list the padding
         largest[here] = cosines.topk(k).values
         sure[here] = (largest[here, -1] >= ceilings.amin(1)) & (cosines <= ceilings + 1e-6).all(1)
         if sure[: here.stop].float().mean() < 0.4:  # neighbours too close to tell apart in 8 bits
