@@ -18,9 +18,11 @@ def channel_sum(columns: Tensor) -> Tensor:
     return columns.sum(1)
 
 
-def length(columns: Tensor) -> Tensor:
+def length(columns: Tensor, spare: bool = False) -> Tensor:
+    """`spare` columns may be overwritten, which leaves more of the cache for the rest."""
+    reuse = spare and not columns.requires_grad and not torch.compiler.is_exporting()
     # Several times faster than `norm` along a middle axis. The floor keeps the gradient finite at zero.
-    return channel_sum(columns * columns).clamp_min(1e-30).sqrt()
+    return channel_sum(columns.mul_(columns) if reuse else columns * columns).clamp_min(1e-30).sqrt()
 
 
 def unit(columns: Tensor) -> Tensor:

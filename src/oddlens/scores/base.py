@@ -16,7 +16,7 @@ from oddlens.sample import Sample
 
 S = TypeVar("S", bound="Score")
 # A tile's widest intermediate holds about this many floats, so that it stays in the CPU's cache.
-_TILE_FLOATS = 1 << 18
+_TILE_FLOATS = 1 << 19
 _LEAST_TILE = 256
 
 
@@ -102,7 +102,7 @@ def pointwise(forward: Callable[[S, Evidence], Tensor]) -> Callable[[S, Evidence
             if torch.compiler.is_exporting():
                 return forward(self, flat.map(Tensor.float)).reshape(shape)
             width = max(features.shape[1] * self.uses_features, evidence.logits.shape[1], self.row_width())
-            budget = _TILE_FLOATS * torch.get_num_threads() if features.is_cpu else _TILE_FLOATS << 9
+            budget = _TILE_FLOATS * torch.get_num_threads() if features.is_cpu else _TILE_FLOATS << 8
             step = max(_LEAST_TILE, budget // width)
             positions = flat.features.shape[2]
             images = max(1, step // max(1, positions))

@@ -21,14 +21,6 @@ def entropy(log_probabilities: Tensor) -> Tensor:
     return -(log_probabilities.exp() * log_probabilities).sum(1)
 
 
-def _moderate(logits: Tensor) -> bool:
-    """Whether exp cannot overflow or vanish. On a CPU, asking costs far less than shifting each row by its largest."""
-    if not logits.is_cpu or torch.compiler.is_exporting():
-        return False
-    least, most = (logits if logits.stride(2) == 1 else logits.mT).detach().aminmax()
-    return bool(least > -60 and most < 60)
-
-
 class Energy(LogitScore):
     """-T log sum exp(z / T) (Liu et al., 2020): equation 2 of Energy-Aware NECO, negated."""
 
@@ -41,9 +33,12 @@ class Energy(LogitScore):
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
         logits = evidence.logits if self.temperature == 1 else evidence.logits / self.temperature
-        if _moderate(logits):
-            # exp2 takes a quarter of the time of exp.
-            return -self.temperature * channel_sum((logits * math.log2(math.e)).exp2()).log()
+        if logits.is_cpu and not torch.compiler.is_exporting():
+            # Unless exp overflows or vanishes, no row needs shifting by its largest. exp2 is four times as fast.
+            totals = channel_sum((logits * math.log2(math.e)).exp2_())
+            least, most = totals.detach().aminmax()
+            if least > 1e-26 and most < 1e26:
+                return -self.temperature * totals.log()
         top = logits.detach().amax(1, keepdim=True)
         return -self.temperature * (channel_sum((logits - top).exp_()).log() + top[:, 0])
 

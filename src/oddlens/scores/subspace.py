@@ -35,10 +35,12 @@ class NECO(Score):
 
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
-        return -self.ratio(evidence.features - self.mean)
+        return -self._ratio(evidence.features - self.mean)
 
-    def ratio(self, centred: Tensor) -> Tensor:
-        return length(project(self.basis, centred)) / (length(centred) + EPSILON)
+    def _ratio(self, centred: Tensor) -> Tensor:
+        """It may overwrite `centred`."""
+        inside = length(project(self.basis, centred), spare=True)
+        return inside / (length(centred, spare=True) + EPSILON)
 
 
 def hybrid(alpha: float = 0.6, temperature: float = 1.0, rank: int | None = None) -> Score:
@@ -69,7 +71,7 @@ class OriginalNECO(NECO):
 
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
-        ratio = self.ratio((evidence.features - self.mean) / self.deviation)
+        ratio = self._ratio((evidence.features - self.mean) / self.deviation)
         return -ratio * evidence.logits.amax(1) if self.uses_logits else -ratio
 
 
@@ -102,4 +104,4 @@ class ViM(Score):
 
     @pointwise
     def forward(self, evidence: Evidence) -> Tensor:
-        return length(project(self.residual, evidence.features - self.origin)) + self.energy(evidence)
+        return length(project(self.residual, evidence.features - self.origin), spare=True) + self.energy(evidence)
