@@ -155,7 +155,7 @@ class Monitor(Watcher):
         return self.read(inputs, output, (size[0], size[1]))
 
     def for_lane(self, threads: int) -> Watcher | None:
-        if self.device.type != "cpu" or type(self) is not Monitor:
+        if self.device.type != "cpu" or type(self) is not Monitor or torch.is_autocast_enabled("cpu"):
             return None
         wiring, modules = self.adapter.wiring, twins([self.model, *self.scores.values()])
         if modules is None:

@@ -49,7 +49,7 @@ class Sample:
         sample = cls(max(2, len(evidence) * evidence.features.shape[2:].numel()))
         if evidence.features.ndim == 2 and len(evidence) > 1 and (labels is None or labels.min() >= 0):
             sample._keys = _hash(np.arange(len(evidence), dtype=np.uint64), 1)
-            sample._columns = _columns(evidence.map(lambda tensor: tensor.detach().float().cpu()), labels)
+            sample._columns = _columns(evidence.map(lambda tensor: tensor.detach().float().cpu().contiguous()), labels)
             sample._sorted, sample._borrowed = False, True
         else:
             sample.add(evidence, range(len(evidence)), labels)

@@ -58,7 +58,8 @@ def test_an_engine_follows_new_weights_and_survives_a_copy(engine):
     with torch.inference_mode():
         run(blocks, engine, tokens)
     for each in (blocks, plain):
-        each[1].mlp.fc2.weight.mul_(-3)
+        each[1].mlp.fc2.weight[1:] *= -3
+        each[0].mlp.fc1.weight.data.neg_()
     for each in (blocks, copy.deepcopy(blocks)):
         assert error(run(each, engine, tokens), plain(tokens.double())) < ERRORS[engine]
 

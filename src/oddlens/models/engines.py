@@ -79,7 +79,8 @@ class _Linear(nn.Linear):
 
     def _packed(self, kind: type[BFloat16Matrix | Int8Matrix]) -> Any:
         weight = self.weight
-        state = kind, weight.data_ptr(), None if weight.is_inference() else weight._version
+        # The version misses a change made through `.data`, which a few of the values show.
+        state = kind, weight[0, :8].tolist(), None if weight.is_inference() else weight._version
         if _PACKED.get(weight, (None,))[0] != state:
             _PACKED[weight] = state, kind([weight.data.float()])
         return _PACKED[weight][1]
