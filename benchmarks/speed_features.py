@@ -1,7 +1,7 @@
 """Each command through the API and the CLI, on a small input and on ten times as much."""
 
 import torch
-from timing import duration, process, seconds
+from timing import duration, process, race, seconds
 
 import oddlens
 from oddlens.data.splits import open_split
@@ -13,6 +13,7 @@ from oddlens.report import write_report
 from oddlens.training import train
 
 SMALL, LARGE = 40, 400
+SLOW = ("train", "export")
 
 
 def measure(count, scratch):
@@ -47,7 +48,10 @@ def measure(count, scratch):
         ),
     }
     times = {
-        name: (seconds(api), *process("-m", "oddlens", name, *words, "--overwrite"))
+        name: (
+            *race(api, repeats=1 if name in SLOW else 3, warm=False),
+            *process("-m", "oddlens", name, *words, "--overwrite"),
+        )
         for name, (api, words) in jobs.items()
     }
     monitor, pictures = oddlens.load(calibrated), [example.image for example in open_split(normal)]
