@@ -1,6 +1,6 @@
 """Times every feature, and rewrites the tables in docs/benchmarks.md: python benchmarks/speed.py [DATA]
 
-Run it on a quiet machine. It takes about ten minutes on two cores.
+Run it on a quiet machine. It takes about a quarter of an hour on two cores.
 """
 
 import re

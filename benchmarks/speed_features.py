@@ -1,7 +1,7 @@
 """Each command through the API and the CLI, on a small input and on ten times as much."""
 
 import torch
-from timing import duration, process, race, seconds
+from timing import duration, process, race
 
 import oddlens
 from oddlens.data.splits import open_split
@@ -16,15 +16,15 @@ SMALL, LARGE = 40, 400
 SLOW = ("train", "export")
 
 
-def measure(count, scratch):
-    """For each command: seconds through the API, then seconds and megabytes through the CLI."""
-    folder, recipe, model = scratch / f"streets{count}", scratch / "recipe.toml", str(scratch / "model")
+def commands(count, scratch):
+    """For each: a call through the API, and the words for the CLI. Both sizes share the model and the monitors."""
+    folder, recipe, model = scratch / f"streets{count}", scratch / f"recipe{count}.toml", str(scratch / "model")
     write_streets(folder / "normal", range(count))
     write_streets(folder / "odd", range(1000, 1000 + count), unknown=True)
     recipe.write_text(RECIPE.replace("streets/train", f"{folder.name}/normal").replace(', test = "streets/val"', ""))
     fitted, calibrated, out = scratch / "fitted.safetensors", scratch / "calibrated.safetensors", scratch / "out"
     normal, odd = folder / "normal", folder / "odd"
-    jobs = {
+    return {
         "train": (
             torch.enable_grad()(lambda: train(recipe, True, changes={"steps": count})),
             [recipe, "--set", f"steps={count}"],
@@ -47,24 +47,24 @@ def measure(count, scratch):
             [calibrated, "--int8", "--normal", normal, "--out", scratch / "m.onnx"],
         ),
     }
-    times = {
-        name: (
-            *race(api, repeats=1 if name in SLOW else 3, warm=False),
-            *process("-m", "oddlens", name, *words, "--overwrite"),
-        )
-        for name, (api, words) in jobs.items()
-    }
-    monitor, pictures = oddlens.load(calibrated), [example.image for example in open_split(normal)]
-    return times, seconds(lambda: [monitor(picture).alarm for picture in pictures])
+
+
+def alone(count, scratch):
+    monitor = oddlens.load(scratch / "calibrated.safetensors")
+    pictures = [example.image for example in open_split(scratch / f"streets{count}/odd")]
+    return lambda: [monitor(picture).alarm for picture in pictures]
 
 
 def rows(scratch):
-    (small, small_alone), (large, large_alone) = measure(SMALL, scratch), measure(LARGE, scratch)
-    yield "the monitor alone, frames in memory", duration(small_alone), duration(large_alone), "", "", "", ""
+    small, large = commands(SMALL, scratch), commands(LARGE, scratch)
     for name in small:
-        (api, cli, memory), (more_api, more_cli, more_memory) = small[name], large[name]
+        calls, words = zip(small[name], large[name], strict=True)
+        api, more_api = race(*calls, repeats=1 if name in SLOW else 3, warm=False)
+        (cli, memory), (more_cli, more_memory) = (process("-m", "oddlens", name, *w, "--overwrite") for w in words)
         times = map(duration, (api, more_api, cli, more_cli))
         yield f"`{name}`", *times, f"{more_api / api:.1f}x", f"{memory:.0f} MB, {more_memory / memory:.2f}x"
+    times = race(alone(SMALL, scratch), alone(LARGE, scratch), repeats=3)
+    yield "the monitor alone, frames in memory", *map(duration, times), "", "", "", ""
     for words in (["info", scratch / "calibrated.safetensors"], ["demo", "--out", scratch / "demo"]):
         cli, memory = process("-m", "oddlens", *words)
         yield f"`{words[0]}`", "", "", duration(cli), "", "", f"{memory:.0f} MB"
