@@ -173,7 +173,7 @@ class Sample:
 
     @cached_property
     def covariance(self) -> Tensor:
-        """Of the features, in float64. Scores that need it share one computation."""
+        """Of the features, in float64. Scores share it, and `head` leaves it behind if it comes first."""
         return covariance(self.in_any_order()[0].features, self.mean)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from oddlens.errors import InputError
 from oddlens.evidence import Evidence
@@ -88,7 +87,7 @@ class KNN(Score):
 
     def _kth(self, rows: Tensor, k: int) -> Tensor:
         if worth_screening(rows, self.neighbours, k):
-            return screened_cosines(F.normalize(rows, eps=1e-15), self.neighbours, k)[:, -1]
+            return screened_cosines(unit(rows), self.neighbours, k)[:, -1]
         parts = (largest_cosines(unit(part.T[None]), self.neighbours, k) for part in rows.split(512))
         return torch.cat([part[0, :, -1] for part in parts])
 
@@ -100,7 +99,7 @@ class KNN(Score):
         features, k = evidence.features, self.k + self.skip_self
         if not worth_screening(features, self.neighbours, k):
             return self._in_tiles(evidence)
-        rows = F.normalize(features.movedim(1, -1).flatten(0, -2).float(), eps=1e-15)
+        rows = unit(evidence.rows().features.float())
         return self._distance(screened_cosines(rows, self.neighbours, k)).view_as(features[:, 0])
 
     @pointwise
